@@ -1,0 +1,31 @@
+"""Shorthands for tests of the Logger."""
+
+import distlog
+
+
+def quiet(directory, **options):
+    return distlog.Logger(directory, **{"every": 1, "sinks": (), **options})
+
+
+def train(log, steps, key="loss"):
+    """Each step logs its own number."""
+    for _ in range(steps):
+        log.scalar(key, float(log.global_step + 1))
+        log.step()
+
+
+def own_steps(first, last):
+    """What `train` leaves, with a window for every step."""
+    return {step: float(step) for step in range(first, last + 1)}
+
+
+def alerts(directory, kind=None):
+    return [alert for alert in distlog.read(directory).alerts if kind in (None, alert.kind)]
+
+
+def written(directory, key="loss"):
+    """The series so far, even before the run directory exists."""
+    try:
+        return distlog.read(directory).series(key)
+    except FileNotFoundError:
+        return {}
