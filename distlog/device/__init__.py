@@ -1,0 +1,1 @@
+"""Everything that knows about accelerators: streams, clocks, copies and memory."""

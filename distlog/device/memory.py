@@ -1,0 +1,46 @@
+"""Peak memory, on an accelerator or the host."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distlog.device import streams
+
+
+def peak_memory(device: torch.device | str | int | None = None, *, reset: bool = False) -> int:
+    """Peak bytes allocated on the accelerator; on the CPU, the process's peak resident set.
+
+    Local; never waits for the device. `device` defaults to the accelerator that this process
+    uses, else the CPU. `reset` starts a new peak after reading this one (on the CPU, Linux only).
+    """
+    device = streams.active_device() if device is None else torch.device(device)
+    if device.type == "cpu":
+        return _peak_resident_set(reset)
+    runtime: Any = torch.get_device_module(device)
+    if not hasattr(runtime, "memory_stats_as_nested_dict"):
+        raise ValueError(f"peak_memory: torch keeps no peak for {device}; pass device='cpu'")
+    # max_memory_allocated() flattens and sorts a hundred statistics to return this one.
+    statistics = runtime.memory_stats_as_nested_dict(device)
+    if not statistics:
+        return 0
+    if reset:
+        runtime.reset_peak_memory_stats(device)
+    return int(statistics["allocated_bytes"]["all"]["peak"])
+
+
+def _peak_resident_set(reset: bool) -> int:
+    # Linux's ru_maxrss survives exec, so it can be the launcher's peak. VmHWM is this process's.
+    try:
+        peak = int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
+    except (OSError, IndexError):
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+    if reset:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+    return peak

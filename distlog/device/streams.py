@@ -1,0 +1,108 @@
+"""The one place that calls an accelerator's runtime.
+
+Only the thread that records may call into this file: a device call from another thread can break
+a CUDA graph capture. That includes dropping the last reference to an event or to pinned memory.
+"""
+
+import contextlib
+from typing import Any, Protocol
+
+import torch
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+    def synchronize(self) -> None: ...
+    def elapsed_time(self, end_event: Any) -> float: ...
+
+
+class Stream:
+    """One ordered queue of device work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._runtime: Any = getattr(torch, device.type, None)
+        current = getattr(self._runtime, "current_stream", None)
+        self._native = current(device) if current else None
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        if self._native is None:
+            return contextlib.nullcontext()
+        return self._runtime.stream(self._native)  # type: ignore[no-any-return]
+
+    def is_capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def record(self, *, timed: bool) -> Event | None:
+        """An event behind the work queued so far, or None on a device without events."""
+        if not hasattr(self._runtime, "Event"):
+            return None
+        event = self._runtime.Event(enable_timing=timed)
+        event.record(*(() if self._native is None else (self._native,)))
+        return event  # type: ignore[no-any-return]
+
+    def copy_to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Queue a copy into pinned memory. It holds garbage until a later event has passed."""
+        return tensor.to("cpu", non_blocking=hasattr(self._runtime, "Event"))
+
+
+_known: dict[tuple[torch.device, int], Stream] = {}
+_raw_cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def current(device: torch.device) -> Stream | None:
+    """The device's current stream, or None for the CPU."""
+    if device.type == "cpu":
+        return None
+    runtime: Any = getattr(torch, device.type, None)
+    if device.index is None and hasattr(runtime, "current_device"):
+        device = torch.device(device.type, runtime.current_device())
+    if device.type == "cuda" and _raw_cuda_stream:
+        handle = _raw_cuda_stream(device.index)  # current_stream() costs more than a kernel launch
+    elif hasattr(runtime, "current_stream"):
+        handle = runtime.current_stream(device).stream_id
+    else:
+        handle = 0
+    if (device, handle) not in _known:
+        _known[device, handle] = Stream(device)
+    return _known[device, handle]
+
+
+def of(tensor: torch.Tensor) -> Stream | None:
+    return None if tensor.is_cpu else current(tensor.device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    stream = current(device)
+    return stream is not None and stream.is_capturing()
+
+
+def active_device() -> torch.device:
+    """The accelerator that this process already uses, else the CPU. Never opens a context."""
+    if torch.cuda.is_initialized():
+        index = torch.cuda.current_device()
+        # A script that never calls set_device leaves this at 0, which is another rank's GPU.
+        if index == 0:
+            index = next((i for i in range(torch.cuda.device_count()) if _in_use(i)), -1)
+        if index >= 0:
+            return torch.device("cuda", index)
+    elif torch.xpu.is_initialized():
+        return torch.device("xpu", torch.xpu.current_device())
+    return _CPU
+
+
+_CPU = torch.device("cpu")
+_used_gpus: set[int] = set()
+
+
+def _in_use(index: int) -> bool:
+    if index in _used_gpus:
+        return True
+    has_context = torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
+    if has_context and torch.cuda.max_memory_reserved(index) > 0:
+        _used_gpus.add(index)
+    return index in _used_gpus
+
+
+def has_float64(tensor: torch.Tensor) -> bool:
+    return not tensor.is_mps

@@ -1,0 +1,41 @@
+"""Moving many tensors to the host in one copy, without waiting for it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from distlog.device.streams import Stream
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's elements in row-major order, as flat uint8. A view where possible."""
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    if dense.dim() == 0 or dense.stride(-1) != 1 or dense.numel() == 0:
+        dense = dense.as_strided((dense.numel(),), (1,))  # a size-1 axis may have any stride
+    return dense.view(torch.uint8).view(-1)
+
+
+class Download:
+    """Tensors on their way from one stream to the host."""
+
+    def __init__(self, stream: Stream, tensors: Sequence[torch.Tensor]) -> None:
+        self._forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+        with stream.entered():
+            # cat always copies, so the caller may overwrite its tensors as soon as this returns.
+            self._pinned = stream.copy_to_host(torch.cat([as_bytes(t) for t in tensors]))
+            self._event = stream.record(timed=False)
+
+    def has_arrived(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The tensors, in ordinary memory that any thread may free. Waits unless arrived."""
+        if self._event is not None and not self._event.query():
+            self._event.synchronize()
+        sizes = [dtype.itemsize * shape.numel() for dtype, shape in self._forms]
+        arrived = []
+        for (dtype, shape), part in zip(self._forms, self._pinned.split(sizes), strict=True):
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+            as_bytes(tensor).copy_(part)
+            arrived.append(tensor)
+        return arrived

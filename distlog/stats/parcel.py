@@ -1,0 +1,103 @@
+"""Recorded samples on their way from the device to statistics."""
+
+from itertools import chain
+from typing import Any
+
+import torch
+
+from distlog.device.streams import Stream
+from distlog.device.transfer import Download
+from distlog.stats.stat import Stat, from_samples, merge_into
+
+
+class Column:
+    """Snapshots of one kind: numbers, or tensors of one dtype and rank, made on one stream."""
+
+    __slots__ = ("items", "stream")
+
+    def __init__(self, stream: Stream | None) -> None:
+        self.items: list[Any] = []
+        self.stream = stream
+
+    def joined(self) -> torch.Tensor:
+        return torch.cat(self.items) if self.items[0].dim() else torch.stack(self.items)
+
+    def numbers(self) -> list[float]:
+        if not isinstance(self.items[0], torch.Tensor):
+            return self.items
+        lists: list[Any] = list(map(torch.Tensor.tolist, self.items))
+        return list(chain.from_iterable(lists)) if self.items[0].dim() else lists
+
+
+class Lane:
+    """Every call that had the same keys, op and kind of arguments.
+
+    `values` holds one sample per key for each weight. `scale` is as in `Samples`.
+    """
+
+    __slots__ = ("keys", "op", "scale", "values", "weights")
+
+    def __init__(
+        self,
+        keys: tuple[str, ...],
+        op: str,
+        scale: int | None,
+        values: Column,
+        weights: Column | None,
+    ) -> None:
+        self.keys = keys
+        self.op = op
+        self.scale = scale
+        self.values = values
+        self.weights = weights
+
+    def stats(self) -> list[tuple[str, Stat]]:
+        values = self.values.numbers()
+        weights = self.weights.numbers() if self.weights else None
+        found = []
+        for index, key in enumerate(self.keys):
+            samples = values[index :: len(self.keys)]
+            if self.scale is not None:
+                totals = [total * self.scale for total in samples]
+                stat = from_samples(self.op, totals, weights, weighted=True)
+            else:
+                stat = from_samples(self.op, samples, weights)
+            if stat is not None:
+                found.append((key, stat))
+        return found
+
+
+class Parcel:
+    """Lanes that take no more samples. Making one queues one copy for each stream they used."""
+
+    def __init__(self, lanes: list[Lane], *, on_device: bool) -> None:
+        self._lanes = lanes
+        self._downloads: list[tuple[Download, list[Column]]] = []
+        if not on_device:
+            return
+        by_stream: dict[Stream, list[Column]] = {}
+        for lane in lanes:
+            for column in (lane.values, lane.weights):
+                if column and column.stream:
+                    by_stream.setdefault(column.stream, []).append(column)
+        # Each snapshot leaves on the stream that made it, so no stream waits for another.
+        for stream, columns in by_stream.items():
+            with stream.entered():
+                self._downloads.append((Download(stream, [c.joined() for c in columns]), columns))
+            for column in columns:
+                column.items = []
+
+    def collect(self, *, wait: bool = False) -> bool:
+        """Take in the copies that have arrived, and say whether that was all of them."""
+        while self._downloads and (wait or self._downloads[-1][0].has_arrived()):
+            download, columns = self._downloads[-1]
+            for column, tensor in zip(columns, download.tensors(), strict=True):
+                column.items = [tensor]
+            self._downloads.pop()
+        return not self._downloads
+
+    def fold_into(self, stats: dict[str, Stat]) -> None:
+        """Makes no device call, so any thread may do it. Lanes that never arrived are left out."""
+        for lane in self._lanes:
+            if lane.values.items and (lane.weights is None or lane.weights.items):
+                merge_into(stats, lane.stats())

@@ -1,0 +1,60 @@
+import pytest
+from torch.utils.data import DataLoader
+
+import distlog
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", (0, 1, 0)),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", (5, 8, 1)),
+        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1", (3, 4, 1)),
+        ("RANK=5 WORLD_SIZE=8 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2", (5, 8, 0)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", (0, 1, 0)),  # sbatch with no srun
+        ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", (1, 2, 1)),  # fabric.launch()
+        ("LOCAL_RANK=1 NODE_RANK=1 LOCAL_WORLD_SIZE=4 WORLD_SIZE=8", (5, 8, 1)),
+        ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_RANK=2", (2, 3, 2)),
+        ("LOCAL_RANK=-1 RANK=", (0, 1, 0)),
+    ],
+)
+def test_identity_from_variables(monkeypatch, variables, expected):
+    for pair in variables.split():
+        monkeypatch.setenv(*pair.split("="))
+    assert (distlog.rank(), distlog.world_size(), distlog.local_rank()) == expected
+    assert distlog.is_rank_zero() == (expected[0] == 0)
+
+
+def test_rank_zero_helpers_look_at_each_call(monkeypatch, capsys):
+    double = distlog.rank_zero_only(lambda x: 2 * x)
+    assert double(2) == 4
+    distlog.rank_zero_print("first")
+    monkeypatch.setenv("RANK", "1")
+    assert double(2) is None
+    distlog.rank_zero_print("second")
+    assert capsys.readouterr().out == "first\n"
+
+
+class AsksForItsRank:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return distlog.is_rank_zero()
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_loader_worker_is_not_rank_zero(method):
+    loader = DataLoader(
+        AsksForItsRank(), None, num_workers=1, multiprocessing_context=method, timeout=120
+    )
+    assert list(loader) == [False, False]
+
+
+def test_collectives_need_a_group_when_there_are_other_ranks(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for call in (distlog.gather, distlog.reduce, distlog.spread):
+        with pytest.raises(RuntimeError, match="2 ranks but no process group"):
+            call(1.0)
