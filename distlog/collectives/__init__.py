@@ -1,0 +1,1 @@
+"""Calls that every rank of a group makes together."""

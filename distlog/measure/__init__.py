@@ -1,0 +1,1 @@
+"""Measurements that work without a Logger."""

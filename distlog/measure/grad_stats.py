@@ -1,0 +1,94 @@
+"""Gradient statistics that stay on the device."""
+
+import math
+from typing import Any
+
+import torch
+
+from distlog.device import streams
+from distlog.device.tensors import is_dtensor
+from distlog.job.eager import eager
+from distlog.measure.norms import norms
+from distlog.measure.sharded import sharded_norms
+
+_NAMES = ("min", "max", "mean", "std", "median")
+_KEYS = ("grad_norm/total", *(f"grad_{of}/{name}" for of in ("norm", "ratio") for name in _NAMES))
+
+
+@eager
+def grad_stats(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Statistics over the parameters' gradient norms, as 0-d tensors.
+
+    Local, except for a model with sharded DTensor parameters (FSDP2, tensor parallelism), where
+    it is collective over their mesh. Never waits for the device, except to coalesce a sparse
+    gradient.
+
+    Gives `grad_norm/{total,min,max,mean,std,median}` and `grad_ratio/{min,max,mean,std,median}`.
+    A ratio is gradient norm over parameter norm, leaving out all-zero parameters. Parameters with
+    no gradient are left out, and a model with none gives an empty dict.
+
+    >>> layer = torch.nn.Linear(2, 1, bias=False)
+    >>> layer.weight.grad = torch.tensor([[3.0, 4.0]])
+    >>> grad_stats(layer)["grad_norm/total"].item()
+    5.0
+    """
+    parameters = _parameters(model)
+    whole, sharded = parameters, []
+    if set(map(type, parameters)) - {torch.nn.Parameter}:
+        whole = [parameter for parameter in parameters if not is_dtensor(parameter)]
+        sharded = [parameter for parameter in parameters if is_dtensor(parameter)]
+    with torch.no_grad():
+        parts = sharded_norms(sharded)
+        gradients = [parameter.grad for parameter in whole]
+        whole = [p for p, gradient in zip(whole, gradients, strict=True) if gradient is not None]
+        if whole:
+            parts.append(norms([g for g in gradients if g is not None] + whole).view(2, -1))
+        if not parts:
+            return {}
+        table = torch.cat([part.to(parts[0].device) for part in parts], dim=1)
+        return dict(zip(_KEYS, _summarise(table).unbind(), strict=True))
+
+
+def _parameters(model: Any) -> list[torch.Tensor]:
+    """Like `model.parameters()`, which spends most of its time building names."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"grad_stats: pass the model, not a {type(model).__name__}")
+    found: dict[int, torch.Tensor] = {}
+    modules: list[Any] = [model]
+    for module in modules:
+        if module is None:
+            continue
+        state = module.__dict__
+        if (
+            "_fsdp_wrapped_module" in state["_modules"]
+            or "_flat_param" in state["_parameters"]
+            or "_flat_param" in state
+        ):
+            raise TypeError(
+                "grad_stats: FSDP1 flattens parameters, so their own norms are lost; use FSDP2 "
+                "(fully_shard), or log the total that model.clip_grad_norm_() returns"
+            )
+        for parameter in state["_parameters"].values():
+            if parameter is not None:
+                found[id(parameter)] = parameter
+        modules += state["_modules"].values()
+    return list(found.values())
+
+
+def _summarise(table: torch.Tensor) -> torch.Tensor:
+    """From gradient norms over parameter norms, shape (2, n), to the values of `_KEYS`."""
+    gradients, sizes = table.double() if streams.has_float64(table) else table
+    values = torch.stack([gradients, gradients / sizes])
+    # Masks in place of indexing, which would have to read the count back from the device.
+    left_out = torch.stack([torch.zeros_like(sizes, dtype=torch.bool), sizes == 0])
+    count = (len(sizes) - left_out.sum(1, keepdim=True)).clamp_min(1)
+    mean = values.masked_fill(left_out, 0).sum(1, keepdim=True) / count
+    variance = (values - mean).masked_fill(left_out, 0).square().sum(1, keepdim=True) / count
+    ordered = values.masked_fill(left_out, math.inf).sort(1).values
+    low, high, below, above = ordered.gather(
+        1, torch.cat([count * 0, count - 1, (count - 1) // 2, count // 2], 1)
+    ).split(1, 1)
+    summary = torch.cat([low, high, mean, variance.sqrt(), (below + above) / 2], 1)
+    summary = summary.masked_fill(left_out.all(1, keepdim=True), 0)
+    summary = summary.masked_fill(mean.isnan(), math.nan)  # sorting would hide it at the end
+    return torch.cat([torch.linalg.vector_norm(gradients).view(1), summary.view(-1)])

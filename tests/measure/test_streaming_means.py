@@ -1,0 +1,199 @@
+import gc
+import math
+import pickle
+import tracemalloc
+import weakref
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distlog import StreamingMeans
+
+NAN = math.nan
+
+
+def result(*updates, op="mean"):
+    means = StreamingMeans()
+    for value, weight in updates:
+        means.update({"x": value}, weight=weight, op=op)
+    return means.compute().get("x")
+
+
+FORMS = {
+    "number": lambda xs, ws: list(zip(xs, ws, strict=True)),
+    "0-d": lambda xs, ws: [(torch.tensor(x), torch.tensor(w)) for x, w in zip(xs, ws, strict=True)],
+    "array": lambda xs, ws: [(np.array(xs)[::-1][::-1], np.array(ws))],
+    "reduced": lambda xs, ws: [(torch.tensor(xs + [7] * 300), torch.tensor(ws + [0] * 300))],
+}
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(-(2**58), 2**58), st.integers(0, 5), st.sampled_from(list(FORMS))),
+        max_size=12,
+    ),
+    st.sampled_from(["mean", "sum", "min", "max", "last"]),
+)
+def test_any_mix_of_forms_matches_exact_arithmetic(samples, op):
+    updates = [update for x, w, form in samples for update in FORMS[form]([x], [w])]
+    counted = [(x, w) for x, w, _ in samples if w]
+    got = result(*updates, op=op)
+    if not counted:
+        assert got is None
+        return
+    total, values = sum(x * w for x, w in counted), [x for x, _ in counted]
+    if op == "mean":
+        assert got == pytest.approx(Fraction(total, sum(w for _, w in counted)), rel=1e-15)
+    else:
+        assert got == {"sum": total, "min": min(values), "max": max(values), "last": values[-1]}[op]
+        assert type(got) is int
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("op", "expected"), [("mean", 2.5), ("sum", 10), ("min", 1), ("max", 3), ("last", 3)]
+)
+def test_weight_zero_hides_a_nan_and_nothing_else_does(form, op, expected):
+    assert result(*FORMS[form]([NAN, 1.0, 3.0, NAN], [0, 1, 3, 0]), op=op) == expected
+    assert math.isnan(result(*FORMS[form]([1.0, 3.0, NAN], [1, 1, 1]), op=op))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [True, np.bool_(True), np.float16(1), np.ones(3, ">f4"), np.ones((2, 200), np.longdouble)]
+    + [np.broadcast_to(np.uint64(1), size) for size in (2, 500)]
+    + [torch.nn.Parameter(torch.ones(1, 1))]
+    + [
+        torch.ones(shape).to(dtype)
+        for shape in ((), (3,), (500,))
+        for dtype in (torch.bool, torch.int8, torch.uint16, torch.half, torch.float8_e4m3fn)
+    ],
+)
+def test_every_real_dtype(value):
+    for op in ("mean", "min", "last"):
+        means = StreamingMeans()
+        for _ in range(2):
+            means.update({"a": value, "b": value}, op=op)
+        assert means.compute() == {"a": 1, "b": 1}
+
+
+def test_low_precision_never_accumulates_in_its_own_dtype():
+    one = torch.ones((), dtype=torch.bfloat16)
+    assert result(*[(one, None)] * 100_000) == 1
+    assert result((one.expand(100_000), None), op="sum") == 100_000
+    assert result((torch.full((1000,), 60000, dtype=torch.half), None)) == 60000
+
+
+def test_integers_stay_exact_beside_floats_and_past_int64():
+    means = StreamingMeans()
+    for _ in range(2):
+        means.update({"n": torch.tensor(2**24 + 1), "x": torch.tensor(0.5)}, op="sum")
+    assert means.compute() == {"n": 2**25 + 2, "x": 1}
+    assert result((torch.full((1000,), 2**62 + 1), None), op="sum") == 1000 * (2**62 + 1)
+
+
+def test_last_follows_call_order_across_kinds_of_call():
+    means = StreamingMeans()
+    both = {"a": torch.tensor(1.0), "b": torch.tensor(1.0)}
+    for values in (both, {"a": 2.0}, both, {"b": 3.0}):
+        means.update(values, op="last")
+    assert means.compute() == {"a": 1, "b": 3}
+
+
+@pytest.mark.parametrize("buffer", [torch.zeros(()), torch.zeros(4), torch.zeros(400), np.zeros(4)])
+def test_values_and_weights_are_copied_at_the_call(buffer):
+    means = StreamingMeans()
+    for fill in (1, 2, 3):
+        buffer[...] = fill
+        means.update({"plain": buffer})
+        means.update({"weighted": buffer}, weight=buffer)
+    assert means.compute() == {"plain": 2, "weighted": 14 / 6}
+
+
+def test_a_recorded_loss_does_not_keep_its_graph():
+    means, activation = StreamingMeans(), torch.ones(8)
+    alive = weakref.ref(activation)
+    loss = (torch.ones(8, requires_grad=True) * activation).sum()
+    for _ in range(2):
+        means.update({"a": loss, "b": loss})
+        means.update({"c": loss})
+    del loss, activation
+    assert alive() is None
+    assert means.compute() == {"a": 8, "b": 8, "c": 8}
+
+
+def test_memory_is_flat_over_many_updates():
+    means, values = StreamingMeans(), {"a": torch.ones(()), "b": torch.ones(())}
+    gc.collect()
+    tracemalloc.start()
+    for _ in range(100_000):
+        means.update(values, weight=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**21  # keeping each snapshot would take five times that
+
+
+def test_across_inference_mode():
+    means = StreamingMeans()
+    for value, inference in ((1.0, True), (2.0, False), (6.0, True)):
+        with torch.inference_mode(inference):
+            means.update({"x": torch.tensor(value)})
+    assert means.compute() == {"x": 3}
+
+
+@pytest.mark.parametrize(
+    ("value", "options", "error", "says"),
+    [
+        ("0.5", {}, TypeError, "'bad' is a str.*log.text"),
+        (None, {}, TypeError, "'bad' is a NoneType"),
+        ([1, 2], {}, TypeError, "'bad' is a list"),
+        (torch.tensor(1j), {}, TypeError, "'bad' is complex"),
+        (np.array(["a"]), {}, TypeError, "'bad' is an array of"),
+        (10**400, {}, ValueError, "'bad' is too large"),
+        (1.0, {"weight": -1}, ValueError, "not negative"),
+        (1.0, {"weight": NAN}, ValueError, "must be finite"),
+        (1.0, {"weight": torch.tensor(-1)}, ValueError, "not negative"),
+        (torch.ones(2), {"weight": torch.tensor([1, -1])}, ValueError, "negative"),
+        (torch.ones(2), {"weight": 2}, ValueError, r"'bad' has shape \(2,\).*mask"),
+        (1.0, {"op": "median"}, ValueError, "unknown op 'median'; use one of mean"),
+        (1.0, {"op": "max"}, ValueError, "'good' already has op='mean'"),
+    ],
+)
+def test_a_bad_call_raises_and_changes_nothing(value, options, error, says):
+    means = StreamingMeans()
+    means.update({"good": 1.0})
+    with pytest.raises(error, match=says):
+        means.update({"good": torch.tensor(5.0), "bad": value}, **options)
+    assert means.compute() == {"good": 1}
+    means.update({"bad": 2}, op="sum")  # the failed call did not claim the key either
+
+
+@pytest.mark.parametrize(
+    "values", [{"_step": 1}, {"": 1}, {"k" * 1025: 1}, {str(i): 1 for i in range(10_001)}]
+)
+def test_reserved_keys_and_limits(values):
+    with pytest.raises(ValueError, match=r"reserved|empty|limit"):
+        StreamingMeans().update(values)
+
+
+def test_adding_saving_printing_and_resetting():
+    a, b = StreamingMeans(), StreamingMeans()
+    a.update({"loss": 1.0}, weight=9)
+    a.update({"empty": torch.ones(0)})
+    b.update({"loss": 11.0})
+    b.update({"n": 2**60 + 1}, op="sum")
+    both = a + b
+    assert str(both) == f"StreamingMeans(loss=2, n={2**60 + 1})"
+    assert a.compute() == {"loss": 1}
+    restored = StreamingMeans()
+    restored.load_state_dict(pickle.loads(pickle.dumps(both)).state_dict())
+    restored.update({"loss": 13.0})
+    assert restored.compute() == {"loss": 3, "n": 2**60 + 1}
+    restored.reset()
+    assert restored.compute() == {}
+    with pytest.raises(ValueError, match="upgrade distlog"):
+        restored.load_state_dict({"format": 2})
