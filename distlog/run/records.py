@@ -1,0 +1,105 @@
+"""What sinks receive."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One window, merged over `ranks` ranks. `phase` is None for training; `time` is Unix time."""
+
+    step: int
+    values: Mapping[str, float]
+    phase: str | None = None
+    time: float = 0.0
+    attempt: int = 0
+    ranks: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An encoded "image", "video" or "audio" file. An mp4 has a GIF `preview`, a FLAC a WAV."""
+
+    step: int
+    key: str
+    kind: str
+    path: Path
+    preview: Path | None = None
+    captions: tuple[str, ...] = ()
+    time: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    step: int
+    key: str
+    text: str
+    time: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    """`counts[i]` values lie from `edges[i]` to `edges[i + 1]`; `non_finite` more lie nowhere."""
+
+    step: int
+    key: str
+    counts: tuple[int, ...]
+    edges: tuple[float, ...]
+    non_finite: int = 0
+    time: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """`level` is "info", "warning", "error" or "critical"."""
+
+    step: int
+    rank: int
+    level: str
+    text: str
+    time: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Alert:
+    """Something that distlog noticed about `ranks`. docs/alerts.md lists the kinds."""
+
+    kind: str
+    step: int
+    ranks: tuple[int, ...]
+    message: str
+    time: float = 0.0
+
+
+Record: TypeAlias = Row | Media | Text | Histogram | Message | Alert
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Where the writer is now. `seconds_left` counts phases, and is None while unknown."""
+
+    start_step: int = 0
+    step: int = 0
+    phase: str | None = None
+    seconds_left: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    """What a sink is told when it opens.
+
+    `last_step` is the furthest that earlier attempts got. `progress()` may be called at any time,
+    from any thread; its `start_step` is final once the first training row has arrived.
+    """
+
+    directory: Path
+    run_id: str
+    name: str
+    attempt: int
+    config: Mapping[str, Any]
+    world_size: int
+    total_steps: int | None = None
+    last_step: int = 0
+    progress: Callable[[], Progress] = Progress

@@ -1,0 +1,37 @@
+"""Where records go, and the records themselves. Only the writer rank opens a sink."""
+
+from distlog.run.records import (
+    Alert,
+    Histogram,
+    Media,
+    Message,
+    Progress,
+    Record,
+    Row,
+    RunInfo,
+    Text,
+)
+from distlog.sinks.console import Console
+from distlog.sinks.memory import Memory
+from distlog.sinks.notify import Notify
+from distlog.sinks.protocol import Sink
+from distlog.sinks.tensorboard import TensorBoard
+from distlog.sinks.wandb import Wandb
+
+__all__ = [
+    "Alert",
+    "Console",
+    "Histogram",
+    "Media",
+    "Memory",
+    "Message",
+    "Notify",
+    "Progress",
+    "Record",
+    "Row",
+    "RunInfo",
+    "Sink",
+    "TensorBoard",
+    "Text",
+    "Wandb",
+]

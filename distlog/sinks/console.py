@@ -1,0 +1,89 @@
+"""The console sink."""
+
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, TextIO
+
+from distlog.run.records import Alert, Message, Record, Row, RunInfo, Text
+from distlog.sinks.formatting import clock, number, one_line, printable
+
+if TYPE_CHECKING:
+    from distlog.sinks.terminal import Terminal
+
+_MOST_TEXT = 2_000
+
+
+class Console:
+    """Prints to `stream`, by default stdout.
+
+    A terminal gets a live progress bar and metrics grouped by prefix. Anything else gets plain
+    timestamped lines, one for each row. The root logger is left alone.
+    """
+
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._stream = stream
+        self._info: RunInfo | None = None
+        self._terminal: Terminal | None = None
+        self._previewed: set[tuple[float, str]] = set()
+
+    @property
+    def _target(self) -> TextIO:
+        return self._stream or sys.stdout
+
+    def open(self, info: RunInfo) -> None:
+        self._info = info
+        isatty = getattr(self._target, "isatty", None)
+        if isatty and isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+            from distlog.sinks.terminal import Terminal
+
+            self._terminal = Terminal(self._target, info)
+
+    def write(self, record: Record) -> None:
+        if isinstance(record, Row):
+            if self._terminal:
+                self._terminal.show_row(record)
+            else:
+                self._print(record.time, self._row_line(record), "info")
+        elif isinstance(record, Message):
+            if (record.time, record.text) not in self._previewed:
+                mark = "" if record.level == "info" else f"{record.level.upper()} "
+                mark += f"[rank {record.rank}] " if mark else ""
+                self._print(record.time, mark + record.text, record.level)
+        elif isinstance(record, Alert):
+            # Python prints a crash's traceback itself.
+            text = record.message.partition("\n")[0] if record.kind == "crash" else record.message
+            self._print(record.time, f"ALERT {record.kind}: {text}", "error")
+        elif isinstance(record, Text):
+            cut = record.text[:_MOST_TEXT] + (" [...]" if len(record.text) > _MOST_TEXT else "")
+            self._print(record.time, f"step {record.step} {record.key}: {cut}", "info")
+
+    def close(self) -> None:
+        terminal, self._terminal = self._terminal, None
+        if terminal:
+            terminal.close()
+
+    def _preview(self, message: Message) -> None:
+        """Show a message before the Logger has started, and not again afterwards."""
+        self.write(message)
+        self._previewed.add((message.time, message.text))
+
+    def _row_line(self, row: Row) -> str:
+        assert self._info is not None
+        head = f"step {row.step}"
+        if self._info.total_steps:
+            head += f"/{self._info.total_steps}"
+            if (left := self._info.progress().seconds_left) is not None:
+                head += f" eta {clock(left)}"
+        pairs = (f"{one_line(k)}={number(v).replace(',', '')}" for k, v in row.values.items())
+        return f"{head} | {' '.join(pairs)}"
+
+    def _print(self, when: float, text: str, level: str) -> None:
+        if self._terminal:
+            self._terminal.show_text(printable(text), level)
+            return
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
+        encoding = getattr(self._target, "encoding", None) or "utf-8"
+        line = f"{stamp} {printable(text)}\n".encode(encoding, "backslashreplace").decode(encoding)
+        self._target.write(line)
+        self._target.flush()

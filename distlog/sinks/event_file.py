@@ -1,0 +1,128 @@
+"""Records as TensorBoard events.
+
+TensorBoard's own writer blocks at ten queued events, and its pure-Python checksum holds the GIL
+at 2-6 MB/s, so the framing is done here.
+"""
+
+import io
+import itertools
+import json
+import re
+import struct
+import time
+import wave
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.types_pb2 import DT_STRING
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+from distlog.run.appender import Appender
+from distlog.run.config import flatten
+from distlog.run.records import Alert, Histogram, Media, Record, Row, Text
+
+try:
+    from google_crc32c import value as crc32c
+except ImportError:
+    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c
+
+
+class EventFile:
+    def __init__(self, path: Path) -> None:
+        header = _framed(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._appender = Appender(path, header)
+        self._alerts: list[Alert] = []
+
+    def flush(self) -> None:
+        self._appender.flush()
+
+    def purge_from(self, step: int) -> None:
+        start = SessionLog(status=SessionLog.START)
+        self._appender.add(_framed(Event(wall_time=time.time(), step=step, session_log=start)))
+
+    def add_config(self, config: Mapping[str, Any]) -> None:
+        flat = {key: _hparam(value) for key, value in flatten(config, ".").items()}
+        if flat:
+            event = Event(wall_time=time.time())
+            event.summary.ParseFromString(hparams_pb(flat).SerializeToString())
+            self._appender.add(_framed(event))
+
+    def add(self, record: Record) -> None:
+        event = Event(wall_time=record.time, step=record.step)
+        add = event.summary.value.add
+        if isinstance(record, Row):
+            for key, value in record.values.items():
+                add(tag=key, simple_value=float(value))
+        elif isinstance(record, Media):
+            _fill_media(add(tag=record.key), record)
+        elif isinstance(record, Histogram):
+            _fill_histogram(add(tag=record.key).histo, record)
+        elif isinstance(record, Text):
+            _fill_text(add(tag=record.key), record.text)
+        elif isinstance(record, Alert):
+            # A point replaces its tag's points from that step on, so alerts never go backwards,
+            # and each repeats the earlier ones of its step.
+            if self._alerts and record.step > max(alert.step for alert in self._alerts):
+                self._alerts.clear()
+            self._alerts = [*self._alerts[-19:], record]
+            event.step = max(alert.step for alert in self._alerts)
+            text = "\n".join(f"{alert.kind}: {alert.message}" for alert in self._alerts)
+            _fill_text(add(tag="distlog/alerts"), text)
+        self._appender.add(_framed(event))
+
+
+def _framed(event: Any) -> bytes:
+    payload = event.SerializeToString()
+    length = struct.pack("<Q", len(payload))
+    return b"".join([length, _checksum(length), payload, _checksum(payload)])
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = crc32c(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _hparam(value: Any) -> Any:
+    if isinstance(value, str):
+        return _utf8(value).decode()
+    return value if isinstance(value, bool | int | float) else json.dumps(value)
+
+
+def _fill_text(value: Any, text: str) -> None:
+    # TensorBoard renders Markdown, so the text goes inside a fence longer than any of its own.
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = DT_STRING
+    value.tensor.string_val.append(_utf8(f"{fence}\n{text}\n{fence}"))
+
+
+def _fill_media(value: Any, media: Media) -> None:
+    data = (media.preview or media.path).read_bytes()
+    if media.kind == "audio":
+        with wave.open(io.BytesIO(data)) as sound:
+            value.audio.sample_rate = sound.getframerate()
+            value.audio.num_channels = sound.getnchannels()
+            value.audio.length_frames = sound.getnframes()
+        value.audio.content_type, value.audio.encoded_audio_string = "audio/wav", data
+        return
+    with Image.open(io.BytesIO(data), formats=("PNG", "GIF")) as picture:
+        value.image.width, value.image.height = picture.size
+        value.image.colorspace = {"L": 1, "RGBA": 4}.get(picture.mode, 3)
+    value.image.encoded_image_string = data
+
+
+def _fill_histogram(proto: Any, histogram: Histogram) -> None:
+    edges, counts = histogram.edges, histogram.counts
+    middles = [low / 2 + high / 2 for low, high in itertools.pairwise(edges)]
+    proto.min, proto.max, proto.num = edges[0], edges[-1], sum(counts)
+    proto.sum = sum(n * x for n, x in zip(counts, middles, strict=True))
+    proto.sum_squares = sum(n * x * x for n, x in zip(counts, middles, strict=True))
+    proto.bucket_limit.extend(edges[1:])
+    proto.bucket.extend(counts)

@@ -1,0 +1,125 @@
+"""The notification sink."""
+
+import logging
+import math
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from distlog.job.checks import require
+from distlog.job.notice import notice
+from distlog.job.threads import on_own_thread
+from distlog.run import secrets
+from distlog.run.records import Alert, Message, Record, Row, RunInfo
+from distlog.sinks.formatting import number, printable
+
+NON_FINITE_ROWS = 10
+_ENDINGS = {"crash": "crashed", "signal": "was stopped"}
+
+
+class Notify:
+    """Tells people of a job's start and end, and of trouble, through Apprise. Needs `apprise`.
+
+    `urls` is one Apprise URL or several, such as "mailto://..." or "slack://...". They are masked
+    wherever distlog would store or print them. Each kind of trouble sends at most three
+    notifications in ten minutes.
+    """
+
+    def __init__(self, urls: str | Iterable[str]) -> None:
+        require("apprise", "sinks.Notify")
+        given = [urls] if isinstance(urls, str) else list(urls)
+        if not given or not all(isinstance(url, str) and "://" in url for url in given):
+            raise ValueError("sinks.Notify: pass one or more Apprise URLs, such as 'slack://...'")
+        self._urls = [u for text in given for u in re.split(r"[\s,]+(?=\w+://)", text.strip())]
+        for url in self._urls:
+            secrets.remember(url)
+
+    def open(self, info: RunInfo) -> None:
+        import apprise
+
+        self._info = info
+        self._limit = RateLimit(3, 600, time.monotonic)
+        self._streaks: dict[str, int] = {}
+        self._latest: dict[str, float] = {}
+        self._ended = self._failing = False
+        # Apprise logs its URLs and requests, and the root logger may lead to a file.
+        logging.getLogger("apprise").addFilter(_not_from_a_sink)
+        self._apprise: Any = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
+        for place, url in enumerate(self._urls, 1):
+            if not self._apprise.add(url):
+                notice(f"sinks.Notify: Apprise does not understand URL number {place}")
+        start = info.progress().start_step
+        self._send(
+            "started", f"Attempt {info.attempt}, at step {start}, on {info.world_size} rank(s)."
+        )
+
+    def write(self, record: Record) -> None:
+        if isinstance(record, Row):
+            self._watch(record)
+        elif isinstance(record, Message) and record.level == "critical":
+            self._trouble("has a critical message", f"Rank {record.rank}: {record.text}")
+        elif isinstance(record, Alert) and record.kind == "stall":
+            self._trouble("has stalled", record.message)
+        elif isinstance(record, Alert) and record.kind in _ENDINGS:
+            self._ended = True
+            self._trouble(_ENDINGS[record.kind], record.message)
+
+    def close(self) -> None:
+        if not self._ended:
+            values = "".join(f"\n{key} = {number(value)}" for key, value in self._latest.items())
+            self._send("finished", f"At step {self._info.progress().step}.{values}")
+
+    def _watch(self, row: Row) -> None:
+        broken = []
+        for key, value in row.values.items():
+            if key in self._latest or len(self._latest) < 20:
+                if not re.search(r"(^|/)(time|memory|grad_norm|grad_ratio)/", key):
+                    self._latest[key] = value
+            # A loss scaler overflows gradients on purpose.
+            if math.isfinite(value) or re.search(r"(?<![a-z])grad(ient)?s?(?![a-z])|gradnorm", key):
+                self._streaks.pop(key, None)
+                continue
+            self._streaks[key] = self._streaks.get(key, 0) + 1
+            if self._streaks[key] == NON_FINITE_ROWS:
+                broken.append(key)
+        if broken:
+            text = f"{', '.join(broken)}: {NON_FINITE_ROWS} rows in a row, up to step {row.step}."
+            self._trouble("has non-finite values", text)
+
+    def _trouble(self, what: str, body: str) -> None:
+        held_back = self._limit.admit(what)
+        if held_back is not None:
+            self._send(what, body + (f"\n\n{held_back} more were not sent." if held_back else ""))
+
+    def _send(self, what: str, body: str) -> None:
+        title = f"{self._info.directory.name} {what}"
+        body = printable(secrets.mask_text(f"{body[:8000]}\n\n{self._info.directory}"))
+        try:
+            sent = bool(self._apprise.notify(title=title, body=body, body_format="text"))
+        except Exception:  # its text could hold a URL
+            sent = False
+        if not sent and not self._failing:
+            notice(f"sinks.Notify could not deliver '{title}' to every URL; it will keep trying")
+        self._failing = not sent
+
+
+def _not_from_a_sink(record: logging.LogRecord) -> bool:
+    return not on_own_thread()
+
+
+class RateLimit:
+    def __init__(self, count: int, seconds: float, clock: Callable[[], float]) -> None:
+        self._count, self._seconds, self._clock = count, seconds, clock
+        self._sent: dict[str, deque[float]] = {}
+        self._refused: dict[str, int] = {}
+
+    def admit(self, kind: str) -> int | None:
+        """None to refuse; otherwise how many of this kind were refused since the last one."""
+        sent = self._sent.setdefault(kind, deque(maxlen=self._count))
+        if len(sent) == self._count and self._clock() - sent[0] < self._seconds:
+            self._refused[kind] = self._refused.get(kind, 0) + 1
+            return None
+        sent.append(self._clock())
+        return self._refused.pop(kind, 0)
