@@ -1,0 +1,5 @@
+import sys
+
+from distlog.cli.main import main
+
+sys.exit(main())

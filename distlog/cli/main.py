@@ -1,0 +1,67 @@
+"""Parsing the command line, and turning failures into one line."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from distlog.cli.demo import demo
+from distlog.cli.export import export
+from distlog.cli.show import show
+from distlog.job.version import __version__
+from distlog.sinks.formatting import one_line
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if given.command == "demo":
+            return demo(given.out, given.ranks)
+        if given.command == "show":
+            show(given.run, given.keys or ["*"], follow=given.follow)
+        else:
+            export(given.run, given.to, given.out)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as from `| head`; Python would complain again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, ValueError, ImportError) as error:
+        print(f"distlog: {one_line(str(error))}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser("distlog", description="Look at and convert distlog runs.")
+    top.add_argument("--version", action="version", version=f"distlog {__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # No abbreviations, or a flag added later could break a script that used one.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    job = command("demo", "Run a short DDP job on generated data.")
+    job.add_argument(
+        "--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo"
+    )
+    job.add_argument("--ranks", type=int, default=2, metavar="N", help="default: 2")
+
+    summary = command("show", "Summarise a live, finished or killed run.")
+    summary.add_argument("run", type=Path, metavar="RUN", help="the run directory")
+    summary.add_argument("--follow", action="store_true", help="keep showing until the run ends")
+    summary.add_argument(
+        "--keys", action="append", metavar="GLOB", help="only these keys, as in 'val/*'; may repeat"
+    )
+
+    rebuild = command("export", "Rebuild a sink from a run directory.")
+    rebuild.add_argument("run", type=Path, metavar="RUN", help="the run directory")
+    rebuild.add_argument("--to", required=True, choices=("csv", "tensorboard", "wandb"))
+    rebuild.add_argument(
+        "--out", type=Path, metavar="PATH", help="default: under RUN/export; - prints the CSV"
+    )
+    return top

@@ -1,0 +1,1 @@
+"""The Logger, and the machinery between its calls and the sinks."""

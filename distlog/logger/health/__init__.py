@@ -1,0 +1,1 @@
+"""Diagnoses, as functions of plain data and a clock."""

@@ -1,0 +1,152 @@
+"""The writer's way to the other ranks."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from distlog.job.store import Store
+from distlog.logger import mailbox, wire
+from distlog.logger.link import Link
+from distlog.logger.outbox import Welcome
+from distlog.logger.recorder import Position
+
+_BATCH = 128  # boxes per store call, which is also how long this thread keeps the GIL
+_MOST_UNREAD = 64 * 2**20
+
+
+class Delivery(NamedTuple):
+    """What was new in one box. `messages` is None if the box was malformed."""
+
+    rank: int
+    state: int
+    position: Position | None
+    messages: list[bytes] | None
+
+
+class _Sender:
+    __slots__ = ("identity", "key", "nonce", "pieces", "rank", "received")
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.key = mailbox.box_key(rank)
+        self.identity = self.nonce = b""
+        self.received = 0
+        self.pieces: list[bytes] | None = None
+
+    def read(self, box: mailbox.Box) -> list[bytes]:
+        if box.nonce != self.nonce or box.first > self.received:
+            self.nonce, self.received, self.pieces = box.nonce, box.first, None
+        messages = []
+        for flags, piece in box.frames[self.received - box.first :]:
+            self.received += 1
+            if flags == mailbox.FIRST | mailbox.LAST:
+                messages.append(piece)
+                continue
+            if flags & mailbox.FIRST:
+                self.pieces = []
+            if self.pieces is not None:
+                self.pieces.append(piece)
+                if flags & mailbox.LAST:
+                    messages.append(b"".join(self.pieces))
+                    self.pieces = None
+        return messages
+
+
+class Inbox:
+    """The link's thread fills `_deliveries`, and the courier empties it through `take`."""
+
+    def __init__(
+        self, senders: Sequence[int], welcome: Welcome, on_news: Callable[[], None]
+    ) -> None:
+        self.hurried = False
+        self.interval = mailbox.poll_interval(len(senders) + 1)
+        self._senders = [_Sender(rank) for rank in senders]
+        self._everyone = len(senders)
+        self._welcome: Welcome | None = welcome
+        self._on_news = on_news
+        self._deliveries: deque[list[Delivery]] = deque()
+        self._bytes_in = self._bytes_out = 0
+        self._hurry_until = 0.0
+        self._leave_by: float | None = None
+
+    def open(self, connect: Callable[[], Store | None]) -> Link:
+        return Link(connect, self.exchange, self.interval)
+
+    def take(self) -> list[Delivery]:
+        """The next batch, or an empty list."""
+        batch = self._deliveries.popleft() if self._deliveries else []
+        self._bytes_out += _size(batch)
+        return batch
+
+    def leave(self, deadline: float) -> None:
+        self._leave_by = deadline
+
+    def exchange(self, store: Store) -> float | None:
+        if self._welcome is not None:
+            store.multi_set([sender.key for sender in self._senders], [b""] * len(self._senders))
+            store.set(mailbox.LEFT_KEY, b"")
+            store.set(mailbox.WELCOME_KEY, json.dumps(self._welcome._asdict()))
+            self._welcome = None
+        if self._leave_by is not None:
+            self._say_goodbye(store, self._leave_by)
+            return None
+        closed, is_behind, has_news = set(), False, False
+        for start in range(0, len(self._senders), _BATCH):
+            if self._bytes_in - self._bytes_out > _MOST_UNREAD:
+                break
+            batch = self._read_boxes(store, self._senders[start : start + _BATCH])
+            closed |= {news.rank for news in batch if news.state == mailbox.CLOSED}
+            is_behind |= any(news.state == mailbox.BEHIND and news.messages for news in batch)
+            has_news |= any(news.messages for news in batch)
+        if closed:
+            self._senders = [sender for sender in self._senders if sender.rank not in closed]
+        if has_news or closed:
+            self._on_news()
+        if is_behind:
+            self._hurry_until = time.monotonic() + 2 * self.interval
+        hurry = self.hurried or time.monotonic() < self._hurry_until
+        return mailbox.hurried(self.interval) if hurry else self.interval
+
+    def _read_boxes(self, store: Store, senders: list[_Sender]) -> list[Delivery]:
+        batch, keys, receipts = [], [], []
+        for sender, data in zip(senders, store.multi_get([s.key for s in senders]), strict=True):
+            identity = data[: mailbox.IDENTITY_BYTES]
+            if identity == sender.identity:
+                continue
+            sender.identity = identity
+            try:
+                box = mailbox.unpack_box(data)
+            except wire.MALFORMED:
+                batch.append(Delivery(sender.rank, mailbox.BEHIND, None, None))
+                continue
+            batch.append(Delivery(sender.rank, box.state, box.position, sender.read(box)))
+            closed = box.state == mailbox.CLOSED
+            if box.frames or closed:
+                keys.append(mailbox.receipt_key(sender.rank))
+                receipts.append(mailbox.pack_receipt(box.nonce, sender.received, closed))
+        if batch:
+            self._bytes_in += _size(batch)
+            self._deliveries.append(batch)
+        if keys:
+            store.multi_set(keys, receipts)
+        return batch
+
+    def _say_goodbye(self, store: Store, deadline: float) -> None:
+        for sender in self._senders:
+            if sender.nonce:
+                receipt = mailbox.pack_receipt(sender.nonce, sender.received, True)
+                store.set(mailbox.receipt_key(sender.rank), receipt)
+        # The store may end with this process, so ranks that have closed get to read their receipts.
+        while len(store.get(mailbox.LEFT_KEY)) < self._everyone - len(self._senders):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(mailbox.hurried(self.interval))
+        if not self._senders:
+            store.delete_key(mailbox.LEFT_KEY)
+            store.delete_key(mailbox.WELCOME_KEY)
+
+
+def _size(batch: list[Delivery]) -> int:
+    return sum(len(message) for news in batch for message in news.messages or ())

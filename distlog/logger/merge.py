@@ -1,0 +1,116 @@
+"""From every rank's window to one row. A function of plain data."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from distlog.collectives.rollcall import contrast
+from distlog.logger.window import PEAK, RATE, SHARE, TIME
+from distlog.logger.wire import PackedWindow, Schema
+from distlog.stats.stat import OPS, add_up, combine
+
+
+class Windows:
+    """The windows of one row, grouped by schema so that each group is one array."""
+
+    def __init__(self) -> None:
+        self.senders: set[int] = set()
+        self.groups: dict[Schema, tuple[list[int], list[bytes]]] = {}
+        self.size = 1000  # bytes, roughly, with Python's own
+
+    def add(self, rank: int, window: PackedWindow) -> None:
+        if rank in self.senders:
+            return
+        self.senders.add(rank)
+        ranks, data = self.groups.get(window.schema) or self.groups.setdefault(
+            window.schema, ([], [])
+        )
+        ranks.append(rank)
+        data.append(window.data)
+        self.size += len(window.data) + 200
+
+
+class Merged(NamedTuple):
+    values: dict[str, float]
+    non_finite: dict[str, list[int]]  # the ranks that it came from
+    conflicts: dict[str, tuple[list[int], str]]  # keys dropped for having several ops
+    timings: dict[str, dict[int, float]]  # seconds by rank, in the order of the step
+
+
+class _Slice(NamedTuple):
+    """One key's column within one group."""
+
+    op: str
+    kind: bool | int
+    ranks: list[int]
+    numbers: np.ndarray[tuple[int, ...], np.dtype[np.float64]]  # (ranks, total and weight)
+
+
+def merge(
+    windows: Windows, *, with_rates: bool, pause: Callable[[], None] = lambda: None
+) -> Merged:
+    """`pause` is called between keys, so that a large merge can let go of the GIL."""
+    columns: dict[tuple[bool, str], list[_Slice]] = {}
+    for schema, (ranks, data) in windows.groups.items():
+        table = np.frombuffer(b"".join(data)).reshape(len(ranks), 2, len(schema.columns))
+        for place, (key, op, kind) in enumerate(schema.columns):
+            piece = _Slice(op, kind, ranks, table[:, :, place])
+            columns.setdefault((op not in OPS, key), []).append(piece)
+        pause()
+    merged = Merged({}, {}, {}, {})
+    automatic: dict[str, float] = {}
+    for (is_automatic, key), pieces in columns.items():
+        pause()
+        op = pieces[0].op
+        ranks, totals, weights = _read(pieces)
+        if any(piece.op != op for piece in pieces):
+            held = sorted((rank, piece.op) for piece in pieces for rank in piece.ranks)
+            merged.conflicts[key] = sorted(ranks), str(contrast(held))
+        elif is_automatic:
+            if with_rates or op not in (RATE, SHARE):
+                per_rank = [total / weight for total, weight in zip(totals, weights, strict=True)]
+                automatic |= _automatic(key, op, ranks, per_rank)
+                if op == TIME:
+                    merged.timings[key] = dict(zip(ranks, per_rank, strict=True))
+        else:
+            if op == "last":
+                place = ranks.index(min(ranks))
+                ranks, totals, weights = [ranks[place]], [totals[place]], [weights[place]]
+            value = merged.values[key] = combine(op, totals, weights).value
+            if not math.isfinite(value):
+                broken = [r for r, t in zip(ranks, totals, strict=True) if not math.isfinite(t)]
+                merged.non_finite[key] = sorted(broken or ranks)
+    for key, value in automatic.items():
+        merged.values.setdefault(key, value)  # the caller's own key of that name wins
+    return merged
+
+
+def _read(pieces: list[_Slice]) -> tuple[list[int], list[float], list[float]]:
+    ranks: list[int] = []
+    totals: list[float] = []
+    weights: list[float] = []
+    for _, kind, own_ranks, numbers in pieces:
+        own_totals, own_weights = numbers.T.tolist()
+        if kind is True:
+            own_totals = map(int, own_totals)
+        elif kind is not False:
+            own_totals = [kind] * len(own_ranks)
+        ranks += own_ranks
+        totals += own_totals
+        weights += own_weights
+    return ranks, totals, weights
+
+
+def _automatic(key: str, op: str, ranks: list[int], per_rank: list[float]) -> dict[str, float]:
+    if op == RATE:
+        return {key: add_up(per_rank)}
+    mean = add_up(per_rank) / len(per_rank)
+    if op == SHARE:
+        return {key: mean}
+    top = max(per_rank)
+    top_rank = min(rank for rank, value in zip(ranks, per_rank, strict=True) if value == top)
+    if op == PEAK:
+        return {key: top, "memory/peak_rank": top_rank}
+    return {key: mean, f"{key}_max": top, f"{key}_max_rank": top_rank}

@@ -1,0 +1,224 @@
+"""The recording thread's side of a Logger: the count, the open windows and the step clock."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from distlog.device import streams
+from distlog.device.clock import Mark, Span, Stopwatch, mark
+from distlog.device.memory import peak_memory
+from distlog.job.checks import whole_number
+from distlog.logger.window import DATA_WAIT, Name, Window
+from distlog.loop.every import Every, next_due
+from distlog.run.records import Progress
+from distlog.stats.accumulator import Accumulator
+from distlog.stats.samples import Snapshot, checked_weight
+
+
+class Position(NamedTuple):
+    """Every window still to come from this rank has a step of at least `floor`."""
+
+    floor: int
+    phase: str
+    calls: int
+
+
+class Recorder:
+    """Mutated only under the session's lock. Other threads may call `position` and `progress`."""
+
+    def __init__(self, every: Every) -> None:
+        self.deliver: Callable[[Window], None] = lambda window: None
+        self.count = 0
+        self.calls = 0
+        self.phase = ""
+        self.window = self._training = Window()
+        self.needs_attention = True
+        self._every = every
+        self._start_step: int | None = None
+        self.has_stepped = False
+        self._first_step: tuple[float, int] | None = None
+        self._close_is_held = False
+        self._numbers: dict[str, int] = {}
+        self._previous_row: tuple[int, Accumulator, dict[str, Stopwatch]] | None = None
+        self._in_flight: deque[Window] = deque()
+        self._position = (0, "")
+        self.device = torch.device("cpu")
+        self._saw_step_begin = False
+        self._paused = Stopwatch()
+
+    def position(self) -> Position:
+        return Position(*self._position, self.calls)
+
+    def progress(self, total_steps: int | None) -> Progress:
+        left = None
+        # Wall time per step, so validation counts. The first step, with its warm-up, does not.
+        if total_steps and self._first_step and self.count > self._first_step[1]:
+            since, first = self._first_step
+            pace = (time.monotonic() - since) / (self.count - first)
+            left = max(total_steps - self.count, 0) * pace
+        return Progress(self._start_step or 0, self.count, self.phase or None, left)
+
+    @property
+    def due(self) -> bool:
+        return next_due(self._every, self.count) == self.count + 1
+
+    def resume_at(self, step: int) -> None:
+        if self.has_stepped:
+            raise RuntimeError("load_state_dict came after step(); load before the first step")
+        self.count = self._start_step = step
+        self._numbers = {}
+        self._report()
+
+    def attend(self, starts_clock: bool) -> None:
+        """What any recording call does first, when `needs_attention`."""
+        if starts_clock and self._training.began is None and not self.phase:
+            self._training.began = self.now()
+        self.collect()
+
+    def now(self) -> Mark:
+        if self.device.type == "cpu":
+            self.device = streams.active_device()
+        return mark(self.device)
+
+    def begin_timing(self, *, host: bool) -> Mark:
+        if not self.phase and not self.has_stepped and not self._training.values.ops:
+            self._saw_step_begin = True
+        return mark(None) if host else self.now()
+
+    def end_timing(self, name: str, start: Mark, *, counted: bool = True) -> None:
+        if not streams.is_capturing(self.device):  # a capture runs nothing, so it has no time
+            self.window.add_time(name, Span(start, mark(start.device)), counted)
+
+    def step(self, to: int | None, counts: dict[str, Any], *, hold: bool = False) -> None:
+        """With `hold`, values keep counting toward the new step until a later one begins."""
+        if self.phase:
+            raise RuntimeError(f"step() inside phase {self.phase!r}; leave the phase first")
+        target = self.count + 1 if to is None else whole_number("step: to", to)
+        if target < self.count:
+            raise ValueError(
+                f"step(to={target}) goes back from step {self.count}; to resume from an earlier "
+                "step, pass start_step= or call load_state_dict() on a new Logger"
+            )
+        amounts = {unit: _amount(unit, n) for unit, n in counts.items() if n is not None}
+        if streams.is_capturing(self.device):
+            raise RuntimeError("step() during CUDA graph capture; call it after each replay")
+        previous = self.count
+        if self._start_step is None:
+            previous = target - 1
+            self._start_step = max(previous, 0)
+        if target > previous and self._close_is_held:
+            self._close_training()
+        due = next_due(self._every, previous)
+        closes = due is not None and due <= target
+        window, now = self._training, self.now()
+        # Values come after the work that made them, so unless a timer or iterate() came first the
+        # clock missed part of the first step. It is then timed only if the window has no other.
+        timed = self.has_stepped or self._saw_step_begin or (closes and window.began is not None)
+        if timed:
+            for unit, amount in amounts.items():
+                window.values.add_count(f"_{unit}", amount)
+            window.timed_steps += target - previous
+            if self._paused.count:
+                window.pauses.append(self._paused)
+        else:
+            window.began = now
+        if self._paused.count:
+            self._paused = Stopwatch()
+        window.ended = now
+        window.steps += target - previous
+        if target > self.count:
+            self._numbers = {}
+        if not self.has_stepped:
+            self.has_stepped, self._first_step = True, (time.monotonic(), target)
+        self.count = target
+        if closes and hold:
+            self._close_is_held = True
+        elif closes:
+            self._close_training()
+        self.collect()
+
+    def enter_phase(self, name: str) -> Accumulator:
+        if self.phase:
+            raise RuntimeError(f"phase {name!r} inside phase {self.phase!r}; leave that one first")
+        self.window, self.phase = Window(name), name
+        self.window.began = self.now()
+        self.collect()
+        return self.window.values
+
+    def exit_phase(self, *, complete: bool = True) -> None:
+        window, phase = self.window, self.phase
+        if not phase:
+            return
+        assert window.began is not None
+        window.ended = mark(window.began.device) if complete else None
+        if window.ended and self._training.began is not None:
+            self._paused.add(Span(window.began, window.ended))
+        self.window, self.phase = self._training, ""
+        self._send(window, self.count, phase)
+        self.collect()
+
+    def finish(self, may_wait: Callable[[], bool], *, complete: bool) -> int:
+        """Close what is open, and return how many windows the device did not finish in time."""
+        self.exit_phase(complete=complete)
+        window = self._training
+        if window.steps:
+            self._close_training()
+        else:
+            window.timers.pop(DATA_WAIT, None)  # the wait for a batch that was never trained on
+            if keys := window.keys():
+                # These belong to the step under way, unless they merely add to the last row.
+                step, values, timers = self._previous_row or (None, Accumulator(), {})
+                taken = {*values.ops, *(f"time/{name}" for name in timers)}
+                overwrites = step == self.count and not keys.isdisjoint(taken)
+                if overwrites:
+                    self._numbers = {}
+                self._send(window, self.count + overwrites, "")
+        self.collect()
+        while self._in_flight and may_wait():
+            time.sleep(0.001)
+            self.collect()
+        return len(self._in_flight)
+
+    def collect(self) -> None:
+        """Pass on the windows that the device has finished."""
+        if self._in_flight and not streams.is_capturing(self.device):
+            while self._in_flight and self._in_flight[0].collect():
+                self.deliver(self._in_flight.popleft())
+        self.needs_attention = bool(self._in_flight) or self._training.began is None
+        self._report()
+
+    def _close_training(self) -> None:
+        window = self._training
+        self._close_is_held = False
+        self.window = self._training = Window()
+        self._training.began = window.ended
+        self._previous_row = (self.count, window.values, window.timers)
+        if self.device.type in ("cuda", "xpu"):
+            self.device = streams.active_device()
+            window.peak_bytes = peak_memory(self.device)
+        self._send(window, self.count, "")
+
+    def _send(self, window: Window, step: int, phase: str) -> None:
+        number = self._numbers.get(phase, 0)
+        self._numbers[phase] = number + 1
+        window.seal(Name(step, phase, number), self._start_step or 0)
+        self._in_flight.append(window)
+
+    def _report(self) -> None:
+        # Only after windows have been delivered: the writer takes this as a promise.
+        self._position = (
+            self._in_flight[0].name[:2] if self._in_flight else (self.count, self.phase)
+        )
+
+
+def _amount(unit: str, given: Any) -> Snapshot:
+    if type(given) is int and 0 <= given < 2**900:
+        return given
+    amount = checked_weight(given, f"step: {unit}")
+    assert amount is not None
+    if isinstance(amount, torch.Tensor) and amount.numel() != 1:
+        raise ValueError(f"step: {unit} has shape {tuple(amount.shape)}; pass its sum()")
+    return amount

@@ -1,0 +1,85 @@
+"""What one rank recorded between two rows."""
+
+from typing import NamedTuple
+
+from distlog.device.clock import Mark, Span, Stopwatch
+from distlog.job.checks import MAX_KEYS
+from distlog.stats.accumulator import Accumulator, Tally
+from distlog.stats.stat import Stat
+
+# Besides the caller's ops, a window carries these. merge.py says what becomes of each.
+TIME, RATE, SHARE, PEAK = "time", "rate", "share", "peak"
+DATA_WAIT = "data"
+
+
+class Name(NamedTuple):
+    """Windows of the same name, one from each rank, make one row. Training has the phase ''."""
+
+    step: int
+    phase: str
+    number: int
+
+
+class Window:
+    """Belongs to the recording thread until `collect` is true, and to the courier after that."""
+
+    def __init__(self, phase: str = "") -> None:
+        self.prefix = f"{phase}/" if phase else ""
+        self.values = Accumulator(prefix=self.prefix)
+        self.timers: dict[str, Stopwatch] = {}
+        self.steps = 0
+        # The span that `timed_steps` took, and the phases inside it.
+        self.timed_steps = 0
+        self.began: Mark | None = None
+        self.ended: Mark | None = None
+        self.pauses: list[Stopwatch] = []
+        self.peak_bytes: int | None = None
+
+    def add_time(self, name: str, span: Span, counted: bool) -> None:
+        if name not in self.timers:
+            if len(self.timers) >= MAX_KEYS:
+                raise ValueError(f"timer {name!r} is past the limit of {MAX_KEYS:,} in a window")
+            self.timers[name] = Stopwatch()
+        self.timers[name].add(span, counted=counted)
+
+    def keys(self) -> set[str]:
+        return {*self.values.ops, *(f"time/{name}" for name in self.timers)}
+
+    def seal(self, name: Name, start_step: int) -> None:
+        self.name, self.start_step = name, start_step
+        self._tally: Tally = self.values.tally()
+        self._whole = Stopwatch()
+        if self.began and self.ended:
+            self._whole.add(Span(self.began, self.ended))
+        # Events must be dropped on this thread, and the phase's accumulator stays the caller's.
+        self.began = self.ended = None
+        del self.values
+
+    def collect(self) -> bool:
+        """Take in what the device has finished, and say whether that was everything."""
+        watches = (self._whole, *self.timers.values(), *self.pauses)
+        return self._tally.collect() and all(watch.collect() for watch in watches)
+
+    def entries(self, peak_flops: float | None, host_peak: int) -> list[tuple[str, Stat]]:
+        stats = self._tally.stats()
+        counts = {key: stats.pop(key).total for key in list(stats) if key.startswith("_")}
+        entries = list(stats.items())
+        # In the order of the step, which is how a straggler is told from those that wait for it.
+        for name in sorted(self.timers, key=lambda name: name != DATA_WAIT):
+            watch = self.timers[name]
+            per = max(watch.count if self.prefix else self.steps, 1)
+            entries.append((f"{self.prefix}time/{name}", Stat(TIME, watch.seconds, per)))
+        seconds = self._whole.seconds - sum(pause.seconds for pause in self.pauses)
+        if self.prefix and self._whole.count:
+            entries.append((f"{self.prefix}time/total", Stat(TIME, seconds, 1)))
+        elif self.timed_steps and seconds > 0:
+            entries.append(("time/step", Stat(TIME, seconds, self.timed_steps)))
+            for unit in ("samples", "tokens"):
+                if f"_{unit}" in counts:
+                    entries.append((f"rate/{unit}", Stat(RATE, counts[f"_{unit}"], seconds)))
+            if peak_flops and "_flops" in counts:
+                entries.append(("rate/mfu", Stat(SHARE, counts["_flops"] / peak_flops, seconds)))
+        if self.steps:
+            peak = host_peak if self.peak_bytes is None else self.peak_bytes
+            entries.append(("memory/peak_mib", Stat(PEAK, peak / 2**20, 1)))
+        return entries

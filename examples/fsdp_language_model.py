@@ -1,0 +1,90 @@
+"""A byte-level transformer under FSDP2, with gradient accumulation over lines of unequal length.
+
+torchrun --nproc-per-node 2 examples/fsdp_language_model.py
+"""
+
+import argparse
+import inspect
+import random
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from digits import start_ranks
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import distlog
+
+LENGTH, WIDTH, PADDING = 64, 64, 0
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bytes = nn.Embedding(256, WIDTH)
+        self.places = nn.Embedding(LENGTH, WIDTH)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Linear(WIDTH, 256)
+
+    def forward(self, ids):
+        hidden = self.bytes(ids) + self.places(torch.arange(LENGTH, device=ids.device))
+        causal = nn.Transformer.generate_square_subsequent_mask(LENGTH, device=ids.device)
+        for block in self.blocks:
+            hidden = block(hidden, causal, is_causal=True)
+        return self.head(hidden)
+
+
+def micro_batches(count, device):
+    """Endless groups of `count` batches of padded lines, from Python's own argparse.py."""
+    lines = [line.strip().encode()[: LENGTH + 1] for line in inspect.getsourcelines(argparse)[0]]
+    rows = torch.tensor([[*line.ljust(LENGTH + 1, b"\0")] for line in lines if len(line) > 1])
+    chooser = random.Random(distlog.rank())
+    while True:
+        yield [rows[chooser.sample(range(len(rows)), 8)].to(device) for _ in range(count)]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--out", default="runs/language_model")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--accumulate", type=int, default=2)
+    parser.add_argument("--peak-flops", type=float, default=1e11, help="of one device")
+    args = parser.parse_args()
+
+    device = start_ranks()
+    torch.manual_seed(0)
+    model = Transformer().to(device)
+    flops_per_token = 6 * sum(parameter.numel() for parameter in model.parameters())
+    mesh = init_device_mesh(device.type, (distlog.world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+
+    with distlog.Logger(
+        args.out, every=10, total_steps=args.steps, config=args, peak_flops=args.peak_flops
+    ) as log:
+        groups = log.iterate(micro_batches(args.accumulate, device))
+        for _ in range(args.steps):
+            group = next(groups)
+            tokens = sum((rows[:, 1:] != PADDING).sum() for rows in group)  # stays on the device
+            for rows in group:
+                inputs, targets = rows[:, :-1], rows[:, 1:]
+                losses = F.cross_entropy(model(inputs).mT, targets, reduction="none")
+                real = targets != PADDING
+                ((losses * real).sum() / tokens).backward()
+                log.scalar("loss", losses, weight=real)  # a mean over tokens, not over batches
+            if log.due:  # the same on every rank, as this collective needs
+                log.scalars(distlog.grad_stats(model))
+            optimizer.step()
+            optimizer.zero_grad()
+            log.step(tokens=tokens, flops=flops_per_token * sum(r[:, 1:].numel() for r in group))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
