@@ -26,18 +26,25 @@ class Delivery(NamedTuple):
 
 
 class _Sender:
-    __slots__ = ("identity", "key", "nonce", "pieces", "rank", "received")
+    __slots__ = ("displaced", "identity", "key", "nonce", "pieces", "rank", "received")
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.key = mailbox.box_key(rank)
         self.identity = self.nonce = b""
         self.received = 0
+        self.displaced: dict[bytes, int] = {}
         self.pieces: list[bytes] | None = None
 
     def read(self, box: mailbox.Box) -> list[bytes]:
-        if box.nonce != self.nonce or box.first > self.received:
-            self.nonce, self.received, self.pieces = box.nonce, box.first, None
+        if box.nonce != self.nonce:
+            # A stray write, as from a process that outlived a restart, must not make the real
+            # rank's frames count twice.
+            known = dict([*self.displaced.items(), (self.nonce, self.received)][-8:])
+            self.nonce, self.received, self.pieces = box.nonce, known.pop(box.nonce, 0), None
+            self.displaced = known
+        if box.first > self.received:
+            self.received, self.pieces = box.first, None
         messages = []
         for flags, piece in box.frames[self.received - box.first :]:
             self.received += 1

@@ -4,6 +4,8 @@ import contextlib
 import html
 import netrc
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -131,14 +133,16 @@ class Wandb:
 
     def _save_code(self, root: Path, info: RunInfo) -> None:
         try:
-            artifact = self._wandb.Artifact(f"source-{info.run_id}", type="code")
-            for count, path in enumerate(_source_files(root)):
-                if count == _MOST_SOURCES:
-                    notice(f"sinks.Wandb saved only the first {count:,} source files of {root}")
-                    break
-                name = path.relative_to(root if root.is_dir() else root.parent).as_posix()
-                artifact.add_file(str(path), name=name)
-            self._run.log_artifact(artifact)
+            # From a copy, since log_code would walk every dataset and environment under `root`.
+            with tempfile.TemporaryDirectory(prefix="distlog-") as staging:
+                for count, path in enumerate(_source_files(root)):
+                    if count == _MOST_SOURCES:
+                        notice(f"sinks.Wandb saved only the first {count:,} source files of {root}")
+                        break
+                    copy = staging / path.relative_to(root if root.is_dir() else root.parent)
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, copy)
+                self._run.log_code(staging, f"source-{info.run_id}", include_fn=lambda path: True)
         except (OSError, ValueError, self._wandb.Error) as error:
             notice(f"sinks.Wandb could not save the code in {root}: {describe(error)}")
 

@@ -1,0 +1,145 @@
+"""Packing, collating and merging, with no process group and a scripted clock."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distlog.logger import collator, mailbox, wire
+from distlog.logger.collator import Collator
+from distlog.logger.merge import merge
+from distlog.logger.window import PEAK, RATE, TIME, Name
+from distlog.stats.accumulator import Accumulator
+from distlog.stats.stat import Stat
+
+
+def window(step, entries=(), phase="", number=0):
+    return wire.unpack(wire.pack_window(Name(step, phase, number), 0, list(entries)))
+
+
+def merged(*entries_by_rank):
+    rows = Collator(range(len(entries_by_rank)), 30, 30)
+    for rank, entries in reversed(list(enumerate(entries_by_rank))):
+        rows.add(rank, window(1, entries), 0)
+    [ready] = rows.ready(0)
+    return merge(ready.windows, with_rates=True)
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.floats(-1e6, 1e6, width=32), st.integers(1, 9), st.integers(0, 3), st.integers(0, 2)
+        ),
+        min_size=1,
+        max_size=40,
+    )
+)
+def test_any_split_over_ranks_and_windows_merges_to_the_same_result(samples):
+    parts = [[Accumulator() for _ in range(4)] for _ in range(3)]
+    for value, weight, rank, number in samples:
+        part = parts[number][rank]
+        for op in ("mean", "min", "max"):
+            part.add(op, torch.tensor(value), weight, op)
+        part.add("weight", weight, None, "sum")
+    rows = [merged(*(list(part.stats().items()) for part in ranks)).values for ranks in parts]
+    rows = [row for row in rows if row]
+    weight = sum(weight for _, weight, _, _ in samples)
+    assert sum(row["weight"] for row in rows) == weight
+    assert min(row["min"] for row in rows) == min(sample[0] for sample in samples)
+    assert max(row["max"] for row in rows) == max(sample[0] for sample in samples)
+    expected = math.fsum(value * weight for value, weight, _, _ in samples) / weight
+    mean = sum(row["mean"] * row["weight"] for row in rows) / weight
+    assert mean == pytest.approx(expected, abs=1e-8)
+
+
+def test_automatic_keys():
+    def rank(seconds, samples, peak):
+        rate = Stat(RATE, samples, seconds)
+        return [
+            ("time/step", Stat(TIME, seconds, 2)),
+            ("rate/samples", rate),
+            ("memory/peak_mib", Stat(PEAK, peak, 1)),
+        ]
+
+    assert merged(rank(2, 10, 7), rank(4, 40, 3)).values == {
+        "time/step": 1.5,
+        "time/step_max": 2,
+        "time/step_max_rank": 1,
+        "rate/samples": 15,
+        "memory/peak_mib": 7,
+        "memory/peak_rank": 0,
+    }
+
+
+def test_a_row_waits_until_each_rank_has_sent_passed_or_closed():
+    rows = Collator(range(4), 30, 30)
+    rows.add(0, window(5), 0)
+    for news in (
+        lambda: rows.add(1, window(5), 1),
+        lambda: rows.report(2, 5, "", 1),
+        lambda: rows.leave(3),
+    ):
+        news()
+        assert rows.ready(1) == []
+    rows.report(2, 6, "", 2)
+    [ready] = rows.ready(2)
+    assert (ready.windows.senders, ready.complete) == ({0, 1}, True)
+
+
+def test_late_ranks_are_not_waited_for_until_they_catch_up():
+    rows = Collator(range(2), 30, 30)
+    rows.add(0, window(1), 0)
+    assert rows.ready(29) == []
+    assert [(r.complete, r.newly_late) for r in rows.ready(30)] == [(False, [1])]
+    rows.add(0, window(2), 31)
+    assert [(r.complete, r.newly_late) for r in rows.ready(31)] == [(False, [])]
+    rows.add(1, window(1), 32)
+    assert rows.late == {1}
+    rows.add(1, window(2), 32)
+    assert [(r.name.step, r.correction, r.complete) for r in rows.ready(32)] == [
+        (1, True, True),
+        (2, True, True),
+    ]
+    rows.add(0, window(3), 33)
+    assert rows.ready(33) == []
+
+
+def test_a_rank_alive_inside_the_phase_is_waited_for_and_one_outside_is_not_late():
+    rows = Collator(range(3), 30, 30)
+    rows.add(0, window(4, phase="val"), 0)
+    for now in (10, 500):
+        rows.report(1, 4, "val", now)
+        rows.report(2, 4, "", now)
+        assert rows.ready(now) == []
+    rows.report(2, 4, "", 530)
+    assert [ready.newly_late for ready in rows.ready(530)] == [[1]]
+
+
+def test_rows_kept_for_correction_are_bounded(monkeypatch):
+    monkeypatch.setattr(collator, "MOST_KEPT", 10_000)
+    rows = Collator(range(2), 30, 30)
+    rows.give_up_on([1])
+    for step in range(100):
+        rows.add(0, window(step), 0)
+        rows.ready(0)
+    assert not rows.add(1, window(50), 0)  # on its own it would replace the fuller row
+    assert rows.add(1, window(99), 0)
+
+
+VALID = [
+    wire.pack_window(Name(1, "val", 0), 0, [("a", Stat("sum", 1, 1))]),
+    wire.pack(wire.Files(1, "k", wire.Encoded("image", {"png": b"1234"}))),
+    wire.pack(wire.Stack(1, "text")),
+]
+
+
+@given(st.sampled_from(VALID), st.integers(0, 90), st.integers(0, 4), st.binary(max_size=4))
+def test_damage_raises_only_what_the_writer_catches(message, at, cut, patch):
+    damaged = message[:at] + patch + message[at + cut :]
+    for parse in (wire.unpack, mailbox.unpack_box):
+        try:
+            assert isinstance(parse(damaged), tuple)
+        except wire.MALFORMED:
+            assert damaged != message or parse is mailbox.unpack_box

@@ -1,0 +1,105 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import distlog
+from tests.support.logs import own_steps, quiet, train, written
+from tests.support.ranks import on_ranks
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def log_constant(log, value, up_to):
+    for step in range(max(log.global_step, 100 * (value == 2)) + 1, up_to + 1):
+        log.scalar("loss", value)
+        log.step(to=step)
+        if step % 50 == 0:
+            log.images("image", torch.ones(3, 8, 8))
+
+
+@pytest.mark.parametrize("how", ["state_dict", "start_step", "step_to"])
+def test_resuming_hides_the_steps_that_are_trained_again(tmp_path, how):
+    with quiet(tmp_path, every=10) as log:
+        log_constant(log, 1, 100)
+        state = json.loads(json.dumps(log.state_dict()))
+        log_constant(log, 1, 150)
+    before = (tmp_path / "metrics.jsonl").read_bytes()
+    with quiet(tmp_path, every=10, start_step=100 if how == "start_step" else None) as log:
+        log.text("note", "the Logger may have started already")
+        if how == "state_dict":
+            log.load_state_dict(state)
+        log_constant(log, 2, 120)
+        with pytest.raises(RuntimeError, match="before the first step"):
+            log.load_state_dict(state)
+    run = distlog.read(tmp_path)
+    assert run.series("loss") == dict.fromkeys(range(10, 101, 10), 1) | {110: 2, 120: 2}
+    assert list(run.media("image")) == [50, 100]
+    assert [attempt["start_step"] for attempt in run.attempts] == [0, 100]
+    assert (tmp_path / "metrics.jsonl").read_bytes().startswith(before)
+
+
+def test_only_training_hides_earlier_rows(tmp_path):
+    with quiet(tmp_path, config={"lr": 1}) as log:
+        train(log, 3)
+    with quiet(tmp_path) as log:
+        with log.phase("test"):
+            log.scalar("score", 1)
+        log.scalar("parameters", 5)
+    assert (written(tmp_path), written(tmp_path, "test/score")) == (own_steps(1, 3), {0: 1})
+    assert distlog.read(tmp_path).config == {"lr": 1}
+    with quiet(tmp_path, config={"lr": 2}) as log:
+        train(log, 1)
+    run = distlog.read(tmp_path)
+    assert (run.series("loss"), run.series("test/score")) == ({1: 1}, {})
+    assert (run.config, run.attempts[0]["config"]) == ({"lr": 2}, {"lr": 1})
+
+
+def test_a_torn_last_line_costs_no_whole_row(tmp_path):
+    with quiet(tmp_path) as log:
+        train(log, 2)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"_step": 3, "lo')
+    assert (written(tmp_path), distlog.read(tmp_path).skipped) == (own_steps(1, 2), 0)
+    with quiet(tmp_path, start_step=2) as log:
+        train(log, 2, "new")
+    assert (written(tmp_path), written(tmp_path, "new")) == (own_steps(1, 2), own_steps(3, 4))
+
+
+def resume_from(rank, directory, state):
+    with quiet(directory) as log:
+        log.load_state_dict(state)
+        train(log, 2)
+    return log.state_dict()
+
+
+@pytest.mark.ranks
+def test_resuming_at_another_world_size(tmp_path):
+    first, second = on_ranks(2, resume_from, tmp_path, {"format": 1, "step": 0})
+    assert first == second
+    on_ranks(3, resume_from, tmp_path, first)
+    assert [row.ranks for row in distlog.read(tmp_path).rows] == [2, 2, 3, 3]
+
+
+def test_format_1_still_opens_and_resumes(tmp_path):
+    directory = shutil.copytree(FIXTURES / "format1/run", tmp_path / "run")
+    states = json.loads((FIXTURES / "format1/states.json").read_text())
+    run = distlog.read(directory)
+    assert run.series("loss") == {1: 1, 2: 2, 3: 30}
+    assert str(run.series("odd")) == "{1: nan, 2: -inf}"
+    assert (run.series("tokens"), run.series("val/accuracy")) == ({1: 2**60 + 1}, {2: 0.75})
+    assert (run.config, run.status, run.skipped) == ({"lr": 0.1, "api_key": "***"}, "finished", 0)
+    assert [(alert.kind, alert.step) for alert in run.alerts] == [("non_finite", 1)]
+    events = {event.key: event for event in run.events}
+    assert (events["val/note"].text, events["val/weights"].counts) == ("hello", (1, 2))
+    assert all(run.media(f"val/{key}")[2][0].is_file() for key in ("image", "clip", "sound"))
+    with quiet(directory) as log:
+        log.load_state_dict(states["Logger"])
+        train(log, 1)
+    assert written(directory) == own_steps(1, 3)
+    means = distlog.StreamingMeans()
+    means.load_state_dict(states["StreamingMeans"])
+    means.update({"loss": 11.0})
+    assert means.compute() == {"loss": 2, "tokens": 2**60 + 1}

@@ -1,0 +1,157 @@
+"""One run, read back from the directory, TensorBoard and W&B, and again after `distlog export`."""
+
+import html
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import distlog
+from distlog.cli.main import main
+from tests.support.logs import alerts, quiet, train
+from tests.support.pictures import gif, mp4, pixels, sound
+from tests.support.readers import tensorboard_events, wandb_runs
+
+ODD_KEYS = ["../x", "a:b", "k" * 300, "样本/图", "/absolute", "a/../../b", "A:B"]
+TEXT = "__bold__ <video> [red]x[/red] \x1b[31m ``` 猫\nsecond line"
+GREYS = {
+    "numpy": np.full((8, 8, 3), 0.5),
+    "fp32": torch.full((3, 8, 8), 0.5),
+    "bf16": torch.full((3, 8, 8), 0.5, dtype=torch.bfloat16),
+    "uint8": torch.full((3, 8, 8), 128, dtype=torch.uint8),
+}
+STEREO = np.stack([np.full(16000, 1000, np.int16), np.full(16000, -2000, np.int16)])
+
+
+class Directory:
+    def __init__(self, root):
+        self.run = distlog.read(root)
+        self.events = {event.key: event for event in self.run.events}
+        self.series = self.run.series
+
+    def files(self, key):
+        return {step: paths[0] for step, paths in self.run.media(key).items()}
+
+    audio = files
+
+    def text(self, key):
+        return self.events[key].text
+
+    def counts(self, key):
+        return list(self.events[key].counts)
+
+
+class TensorBoard:
+    def __init__(self, root):
+        self.events = tensorboard_events(root / "tensorboard")
+
+    def series(self, key):
+        return {event.step: event.value for event in self.events.Scalars(key)}
+
+    def files(self, key):
+        return {event.step: event.encoded_image_string for event in self.events.Images(key)}
+
+    def audio(self, key):
+        return {event.step: event.encoded_audio_string for event in self.events.Audio(key)}
+
+    def text(self, key):
+        from tensorboard.plugin_util import markdown_to_safe_html
+
+        page = markdown_to_safe_html(self.events.Tensors(key)[0].tensor_proto.string_val[0])
+        return html.unescape(re.fullmatch("<pre><code>([^<]*)\n</code></pre>", page)[1])
+
+    def counts(self, key):
+        return list(self.events.Histograms(key)[0].histogram_value.bucket)
+
+
+class Wandb:
+    def __init__(self, root):
+        [self.run] = wandb_runs(root)
+        self.series, self.files, self.audio = self.run.series, self.run.media, self.run.media
+
+    def text(self, key):
+        [path] = self.files(key).values()
+        return html.unescape(re.fullmatch("<pre[^>]*>([^<]*)</pre>", path.read_text())[1])
+
+    def counts(self, key):
+        return self.series(key)[100]["values"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sinks") / "run"
+    with quiet(root, every=50, sinks=["tensorboard", "wandb"], timeout=120) as log:
+        train(log, 100)
+        for key, grey in GREYS.items():
+            log.images(key, grey, step=90)
+        for key in ODD_KEYS:
+            log.images(key, torch.full((3, 8, 8), 1.2))
+        log.images("alpha", np.full((8, 8, 4), 128, np.uint8))
+        clip = torch.linspace(0, 1, 30).view(30, 1, 1, 1).expand(30, 1, 33, 47)
+        log.video("gif", clip, fps=30, format="gif")
+        log.video("mp4", clip[:8])
+        log.audio("wav", STEREO, sample_rate=16000)
+        log.audio("flac", STEREO.T, sample_rate=16000, format="flac")
+        log.histogram("histogram", [0, 1, 1], bins=2)
+        log.histogram("constant", [4, 4])
+        log.text("text", TEXT)
+    assert alerts(root) == []
+    return root
+
+
+@pytest.fixture(
+    scope="module",
+    params=["Directory", "TensorBoard", "Wandb", "export TensorBoard", "export Wandb"],
+)
+def sink(root, request):
+    name = request.param.removeprefix("export ")
+    if name == request.param:
+        return globals()[name](root)
+    assert main(["export", str(root), "--to", name.lower()]) == 0
+    return globals()[name](root / ("export/wandb" if name == "Wandb" else "export"))
+
+
+def test_rows(sink):
+    assert sink.series("loss") == {50: 25.5, 100: 75.5}
+
+
+def test_grey_is_128_and_keeps_its_earlier_step(sink):
+    for key in GREYS:
+        [(step, file)] = sink.files(key).items()
+        assert (step, np.unique(pixels(file)).tolist()) == (90, [128])
+    assert pixels(sink.files("alpha")[100])[0, 0].tolist() == [128] * 4
+
+
+def test_odd_keys_are_unchanged_and_bright_pixels_do_not_wrap(sink, root):
+    for key in ODD_KEYS:
+        file = sink.files(key)[100]
+        assert pixels(file).min() == 255
+        assert isinstance(file, bytes) or file.resolve().is_relative_to(root)
+    assert list(root.parent.iterdir()) == [root]
+
+
+def test_video(sink):
+    frames, delays, loop = gif(sink.files("gif")[100])
+    assert (frames.shape, sum(delays), loop) == ((30, 33, 47, 3), 1000, 0)
+    if isinstance(sink, TensorBoard):
+        assert len(gif(sink.files("mp4")[100])[0]) == 8
+    else:
+        frames, stream = mp4(sink.files("mp4")[100])
+        assert (frames.shape, stream) == ((8, 34, 48, 3), ("h264", "yuv420p", 8))
+
+
+def test_stereo_audio(sink):
+    for key in ("wav", "flac"):
+        samples, rate = sound(sink.audio(key)[100])
+        assert rate == 16000
+        np.testing.assert_array_equal(samples, STEREO)
+
+
+def test_histograms(sink):
+    assert (sink.counts("histogram"), sink.counts("constant")) == ([1, 2], [2])
+
+
+def test_text_is_shown_as_typed(sink):
+    shown = sink.text("text")
+    assert shown == TEXT or (isinstance(sink, TensorBoard) and shown == TEXT.replace("\x1b", "?"))

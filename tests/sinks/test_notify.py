@@ -1,0 +1,95 @@
+import email
+import email.policy
+import logging
+import math
+import sys
+
+import pytest
+from aiosmtpd.controller import Controller
+
+from distlog import sinks
+from distlog.sinks.notify import RateLimit
+from tests.support.logs import alerts, quiet
+from tests.support.ranks import free_port, on_ranks, until
+
+
+class Mailbox(list):
+    async def handle_DATA(self, server, session, envelope):
+        self.append(email.message_from_bytes(envelope.content, policy=email.policy.default))
+        return "250 OK"
+
+    @property
+    def subjects(self):
+        return [mail["Subject"].removeprefix("run ") for mail in self]
+
+
+def url_at(port):
+    return f"mailto://127.0.0.1:{port}?from=job@example.com&to=sekrit@example.com&format=text"
+
+
+@pytest.fixture
+def mailbox():
+    mailbox = Mailbox()
+    server = Controller(mailbox, hostname="127.0.0.1", port=free_port(), ready_timeout=60)
+    server.start()
+    mailbox.url = url_at(server.port)
+    yield mailbox
+    server.stop()
+
+
+def get_into_trouble(rank, directory, url):
+    with quiet(directory, sinks=sinks.Notify(url)) as log:
+        for step in range(25):
+            log.scalar("grad_norm/total", math.inf)
+            log.scalar("sometimes", math.nan if step % 10 else 1)
+            log.scalar("loss", math.nan if rank and step > 5 else 1)
+            log.step()
+            if rank == 1:
+                log.critical("on fire")
+                log.error("merely warm")
+
+
+@pytest.mark.ranks
+def test_what_is_sent_and_how_often(tmp_path, mailbox):
+    on_ranks(2, get_into_trouble, tmp_path / "run", mailbox.url)
+    first, *trouble, last = mailbox.subjects
+    assert (first, last) == ("started", "finished")
+    assert sorted(trouble) == ["has a critical message"] * 3 + ["has non-finite values"]
+    bodies = {mail["Subject"]: mail.get_content() for mail in mailbox}
+    assert bodies["run has non-finite values"].startswith("loss: 10 rows in a row, up to step 16")
+    assert bodies["run has a critical message"].startswith("Rank 1: on fire")
+
+
+def test_a_stall_and_a_crash(tmp_path, mailbox):
+    log = quiet(tmp_path / "run", sinks=sinks.Notify([mailbox.url]), stall_after=0.1)
+    with pytest.raises(KeyError), log:
+        log.step()
+        until(lambda: len(mailbox) == 2)
+        raise KeyError("oops")
+    until(lambda: len(mailbox) == 3)
+    assert mailbox.subjects == ["started", "has stalled", "crashed"]
+    assert "KeyError: 'oops'" in mailbox[2].get_content()
+
+
+def test_urls_reach_no_file_or_console_even_when_sending_fails(
+    tmp_path, monkeypatch, capfd, caplog
+):
+    caplog.set_level(logging.DEBUG)
+    urls = [url_at(free_port()), "nonsense://sekrit"]
+    monkeypatch.setattr(sys, "argv", ["train.py", "--tell", urls[0]])
+    log = quiet(tmp_path, sinks=["console", sinks.Notify(urls)], config={"tell": urls})
+    log.info("telling %s", urls[0])
+    log.close()
+    output = "".join(capfd.readouterr())
+    assert "could not deliver" in output and "URL number 2" in output
+    assert "sekrit" not in output + caplog.text
+    assert not [p for p in tmp_path.rglob("*") if p.is_file() and b"sekrit" in p.read_bytes()]
+    assert alerts(tmp_path) == []
+
+
+def test_the_rate_limit_counts_what_it_held_back():
+    now = [0]
+    limit = RateLimit(2, 60, lambda: now[0])
+    assert [limit.admit(kind) for kind in "aaaba"] == [0, 0, None, 0, None]
+    now[0] = 60
+    assert limit.admit("a") == 2
