@@ -56,14 +56,14 @@ class FabricLogger:
                 self._log.text(key, value)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """Log them as the text `hyperparameters`; only `Logger(config=)` becomes the config."""
+        """Log them as text; only `Logger(config=)` sets the config. Local; never waits."""
         self._log.text("hyperparameters", json.dumps(plain_config(params), indent=2))
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
-        """Graphs are not logged."""
+        """Does nothing: graphs are not logged. Local."""
 
     def save(self) -> None:
-        """Rows are saved as they finish."""
+        """Does nothing: rows are saved as they finish. Local."""
 
     def finalize(self, status: str) -> None:
         """Close the Logger. Local; waits as `Logger.close` does."""
