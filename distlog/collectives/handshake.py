@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from distlog.job.store import Store
+from distlog.job.store import Store, peek
 
 
 class Handshake:
@@ -67,16 +67,12 @@ class Handshake:
             for key in ("hello", "abandoned", *self._answered):
                 self._store.delete_key(key)
 
-    def _read(self, key: str) -> bytes:
-        # Unlike get(), this cannot block on a key that another rank has just deleted.
-        return bytes(self._store.compare_set(key, "?", "")).removeprefix(b"?")
-
     def _hellos(self) -> list[tuple[int, str]]:
-        lines = (line.partition(" ") for line in self._read("hello").decode().splitlines())
+        lines = (line.partition(" ") for line in peek(self._store, "hello").decode().splitlines())
         return [(int(rank), offer) for rank, _, offer in lines]
 
     def _abandoned(self) -> list[Any] | None:
-        if note := self._read("abandoned"):
+        if note := peek(self._store, "abandoned"):
             when, restart_count, verdict = json.loads(note)
             # A note wrongly taken as stale only means waiting out this rank's own timeout.
             if when > Handshake._stale_until and restart_count == _restart_count():

@@ -6,6 +6,7 @@ and `compare_set` keeps the first, so all ranks act on the same verdict. The pro
 touched only after an agreement, since a mismatch there aborts the process or breaks the group.
 """
 
+import contextlib
 import json
 import secrets
 import time
@@ -22,7 +23,7 @@ from distlog.job.checks import positive_number
 from distlog.job.errors import RankMismatchError, RankTimeoutError
 from distlog.job.notice import describe, notice
 from distlog.job.ranks import has_process_group, name_ranks, world_size
-from distlog.job.store import Store, group_store, own_connection
+from distlog.job.store import Store, group_store, lives_in_rank_zero, own_connection, peek
 
 WARN_AFTER = 60.0
 LARGEST_CARD = 7 * 2**20  # the store drops a client that sends more than 8 MiB
@@ -66,7 +67,8 @@ def agree(
     assert group is not None
     if group not in _roll_calls:
         store = own_connection(group_store(group), "distlog/rollcall")
-        _roll_calls[group] = RollCall(store, ranks, dist.get_rank(), _group_timeout(group))
+        host = 0 if lives_in_rank_zero(store) else None
+        _roll_calls[group] = RollCall(store, ranks, dist.get_rank(), _group_timeout(group), host)
     roll_call = _roll_calls[group]
     own_error, seconds = None, None
     try:
@@ -98,22 +100,35 @@ def contrast(held: Iterable[tuple[int, T]], say: Callable[[T], str] = str) -> st
 class RollCall:
     """One group's roll calls, as seen from one rank."""
 
-    def __init__(self, store: Store, ranks: list[int], own_rank: int, timeout: float) -> None:
+    def __init__(
+        self, store: Store, ranks: list[int], own_rank: int, timeout: float, host: int | None
+    ) -> None:
+        """`host` is the rank whose process serves the store, if any does."""
         self._store = store
         self._ranks = ranks
         self._own_rank = own_rank
         self._default_timeout = timeout
         self._handshake = Handshake(store, ranks, own_rank)
         self._session = secrets.token_hex(8) if own_rank == ranks[0] else None
+        self._host = host if host in ranks else None
         self._number = 0
+        self._is_in_call = False
         self._failure: tuple[str, list[int]] | None = None
 
     def attend(self, call: str, card: str, decide: Decide, timeout: float | None) -> list[Any]:
         if self._failure is not None:
             message, missing = self._failure
             raise RankTimeoutError(f"{call}: an earlier call timed out ({message})", missing)
-        timeout = timeout or self._default_timeout
-        verdict = self._reach_verdict(call, card, decide, timeout)
+        if self._is_in_call:
+            raise RuntimeError(
+                f"{call}: an earlier collective on this group was interrupted, or is still running "
+                "on another thread, so this rank is out of step with the others"
+            )
+        self._is_in_call = True
+        verdict = self._reach_verdict(call, card, decide, timeout or self._default_timeout)
+        if self._host is not None and verdict[0] != "timeout":
+            self._leave_together()
+        self._is_in_call = False
         if verdict[0] == "timeout":
             if self._number == 0:
                 self._handshake.abandon(verdict)
@@ -154,6 +169,15 @@ class RollCall:
         verdict = ["timeout", message, missing]
         return self._publish(verdict) if posted else verdict
 
+    def _leave_together(self) -> None:
+        """The store ends with its host, which therefore waits until all have read the verdict."""
+        if self._own_rank == self._host:
+            with contextlib.suppress(RuntimeError):
+                self._store.wait([self._key("read")], timedelta(seconds=10))
+            self._store.delete_key(self._key("read"))
+        elif self._store.add(f"{self._session}/readers", 1) % (len(self._ranks) - 1) == 0:
+            self._store.set(self._key("read"), b"")
+
     def _key(self, what: str, calls_ago: int = 0) -> str:
         return f"{self._session}/{self._number - calls_ago}/{what}"
 
@@ -169,7 +193,7 @@ class RollCall:
         return bool(arrivals == len(self._ranks))
 
     def _cards(self) -> dict[int, bytes]:
-        lines = self._store.get(self._key("cards")).splitlines()
+        lines = peek(self._store, self._key("cards")).splitlines()
         return {int(rank): card for rank, _, card in (line.partition(b" ") for line in lines)}
 
     def _publish(self, verdict: list[Any]) -> list[Any]:
@@ -193,7 +217,7 @@ class RollCall:
                 if time.monotonic() < deadline - 0.05:  # not a timeout: the store has gone
                     raise
                 return None
-        return _unpack(self._store.get(key))
+        return _unpack(peek(self._store, key))
 
 
 def _judge(posted: dict[int, bytes], ranks: list[int], decide: Decide) -> list[Any]:

@@ -26,7 +26,8 @@ class Stream:
         self._native = current(device) if current else None
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
-        if self._native is None:
+        # Leaving a stream's context selects the current device, which opens a context on it.
+        if self._native is None or current(self.device) is self:
             return contextlib.nullcontext()
         return self._runtime.stream(self._native)  # type: ignore[no-any-return]
 
@@ -99,9 +100,11 @@ def _in_use(index: int) -> bool:
     if index in _used_gpus:
         return True
     has_context = torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
-    if has_context and torch.cuda.max_memory_reserved(index) > 0:
+    with contextlib.suppress(RuntimeError):  # a pluggable allocator keeps no statistics
+        has_context = has_context and torch.cuda.max_memory_reserved(index) > 0
+    if has_context:
         _used_gpus.add(index)
-    return index in _used_gpus
+    return bool(has_context)
 
 
 def has_float64(tensor: torch.Tensor) -> bool:

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from distlog.logger.merge import Windows
+from distlog.logger.recorder import Position
 from distlog.logger.window import Name
 from distlog.logger.wire import PackedWindow
 
 # Incomplete rows are kept, so that late windows can correct them, up to this many bytes.
 MOST_KEPT = 16 * 2**20
+# With this many rows waiting, even a rank that is on its way is waited for no longer.
+MOST_OPEN = 2_000
 
 
 @dataclasses.dataclass
@@ -19,6 +22,7 @@ class _Row:
     first_seen: float
     start_step: int
     windows: Windows = dataclasses.field(default_factory=Windows)
+    excused: set[int] = dataclasses.field(default_factory=set)
 
 
 class Ready(NamedTuple):
@@ -39,6 +43,7 @@ class Collator:
         self.late: set[int] = set()
         self._floor = dict.fromkeys(ranks, 0)
         self._phase = dict.fromkeys(ranks, "")
+        self._held = dict.fromkeys(ranks, -1)
         self._open: dict[Name, _Row] = {}
         self._queues: dict[str, list[Name]] = {}
         self._kept: dict[Name, _Row] = {}
@@ -70,9 +75,10 @@ class Collator:
                 self.late.discard(rank)
         return True
 
-    def report(self, rank: int, floor: int, phase: str, now: float) -> None:
-        self._floor[rank], self._phase[rank], self.heard[rank] = floor, phase, now
-        if floor > self._newest_step:
+    def report(self, rank: int, position: Position, now: float) -> None:
+        self._floor[rank], self._phase[rank], self._held[rank], _ = position
+        self.heard[rank] = now
+        if position.floor > self._newest_step:
             self.late.discard(rank)
 
     def leave(self, rank: int) -> None:
@@ -90,7 +96,9 @@ class Collator:
         for name in sorted(self._corrected):
             row = self._kept[name]
             complete = not self._awaited(name, row)
-            found.append(Ready(name, row.start_step, row.windows, complete, True, []))
+            came_after_all = sorted(row.excused & row.windows.senders)
+            row.excused -= row.windows.senders
+            found.append(Ready(name, row.start_step, row.windows, complete, True, came_after_all))
             if complete:
                 self._kept_bytes -= self._kept.pop(name).windows.size
         self._corrected.clear()
@@ -117,11 +125,14 @@ class Collator:
         if not final:
             if newly_late and now - row.first_seen < self._timeout:
                 return None
-            if name.phase and any(self._is_at(rank, name, name.phase, now) for rank in awaited):
+            if len(self._open) < MOST_OPEN and any(self._is_coming(r, name, now) for r in awaited):
                 return None
         if name.phase:
             # Any subset may enter a phase, so a rank that waits outside it is not late.
-            newly_late = [rank for rank in newly_late if not self._is_at(rank, name, None, now)]
+            row.excused = {
+                r for r in newly_late if self._floor[r] == name.step and self.is_alive(r, now)
+            }
+            newly_late = [rank for rank in newly_late if rank not in row.excused]
         self.late.update(newly_late)
         del self._open[name]
         if awaited:
@@ -130,6 +141,7 @@ class Collator:
         self._newest_step = max(self._newest_step, name.step)
         return Ready(name, row.start_step, row.windows, not awaited, False, sorted(newly_late))
 
-    def _is_at(self, rank: int, name: Name, phase: str | None, now: float) -> bool:
-        here = self._floor[rank] == name.step and phase in (None, self._phase[rank])
-        return here and self.is_alive(rank, now)
+    def _is_coming(self, rank: int, name: Name, now: float) -> bool:
+        """Whether the rank is inside this phase, or has the window and is yet to collect it."""
+        in_phase = name.phase and (self._floor[rank], self._phase[rank]) == name[:2]
+        return bool(in_phase or self._held[rank] >= name.step) and self.is_alive(rank, now)

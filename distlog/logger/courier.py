@@ -92,8 +92,8 @@ class Courier:
             item = items.popleft()
             if isinstance(item, Window):
                 host_peak = host_peak or peak_memory("cpu")
-                entries = item.entries(self._options.peak_flops, host_peak)
-                self._route.send(wire.pack_window(item.name, item.start_step, entries))
+                for name, entries in item.by_row(self._options.peak_flops, host_peak):
+                    self._route.send(wire.pack_window(name, item.start_step, entries))
                 continue
             if isinstance(item, Message):
                 item = dataclasses.replace(item, rank=self._post.rank)

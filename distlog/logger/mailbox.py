@@ -21,8 +21,8 @@ WELCOME_KEY, LEFT_KEY = "welcome", "left"
 BEHIND, CURRENT, CLOSED = range(3)
 
 _MAGIC = b"dl1"
-# magic, nonce, serial, state, floor, calls, first frame's number, size of the phase
-_HEAD = struct.Struct("<3s8sIBqQQH")
+# magic, nonce, serial, state, floor, held, calls, first frame's number, size of the phase
+_HEAD = struct.Struct("<3s8sIBqqQQH")
 _FRAME = struct.Struct("<BI")  # flags, size
 _RECEIPT = struct.Struct("<8sQ?")  # nonce, frames received, whether the writer has stopped reading
 IDENTITY_BYTES = 15  # up to the serial: a box whose start is unchanged has nothing new
@@ -57,15 +57,20 @@ def framed(message: bytes) -> list[bytes]:
 def pack_box(
     nonce: bytes, serial: int, state: int, position: Position, first: int, frames: Iterable[bytes]
 ) -> bytes:
-    floor, phase, calls = position.floor, position.phase.encode(), position.calls
-    head = _HEAD.pack(_MAGIC, nonce, serial % 2**32, state, floor, calls, first, len(phase))
+    floor, held, calls, phase = (
+        position.floor,
+        position.held,
+        position.calls,
+        position.phase.encode(),
+    )
+    head = _HEAD.pack(_MAGIC, nonce, serial % 2**32, state, floor, held, calls, first, len(phase))
     return b"".join([head, phase, *frames])
 
 
 def unpack_box(data: bytes) -> Box:
-    magic, nonce, _, state, floor, calls, first, phase_size = _HEAD.unpack_from(data)
+    magic, nonce, _, state, floor, held, calls, first, phase_size = _HEAD.unpack_from(data)
     at = _HEAD.size + phase_size
-    position = Position(floor, data[_HEAD.size : at].decode(), calls)
+    position = Position(floor, data[_HEAD.size : at].decode(), held, calls)
     frames = []
     while at < len(data):
         flags, size = _FRAME.unpack_from(data, at)

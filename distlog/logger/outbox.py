@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from distlog.job.store import Store
+from distlog.job.store import Store, peek
 from distlog.logger import mailbox, wire
 from distlog.logger.link import Link
 from distlog.logger.recorder import Position
@@ -31,7 +31,7 @@ class _Unconfirmed(NamedTuple):
 
 
 class Outbox:
-    """Holds messages until the writer confirms them. `_lock` guards the two queues."""
+    """Holds messages until the writer confirms them. `_lock` guards the queues."""
 
     def __init__(self, rank: int, size: int, connect: Callable[[], Store | None]) -> None:
         self.welcome: Welcome | None = None
@@ -43,25 +43,28 @@ class Outbox:
         self._lock = threading.Lock()
         self._frames: deque[bytes] = deque()
         self._unconfirmed: deque[_Unconfirmed] = deque()
-        self._confirmed = self._queued_bytes = self._serial = 0
-        self._position = Position(0, "", 0)
+        self._is_media: deque[bool] = deque()
+        self._queued_bytes = [0, 0]  # of other messages, and of media
+        self._confirmed = self._serial = 0
+        self._position = Position()
         self._closing = False
         self._answered = self._posted = -math.inf
         self._content: tuple[int, ...] = ()
         self.link = Link(connect, self._exchange, self.interval)
 
-    @property
-    def fill(self) -> float:
-        return self._queued_bytes / MOST_QUEUED
+    def is_full(self, *, media: bool) -> bool:
+        """Media has room of its own, so that a large item never costs a window its place."""
+        return self._queued_bytes[media] > MOST_QUEUED
 
-    def send(self, message: bytes, *, must_arrive: bool = True) -> bool:
+    def send(self, message: bytes, *, must_arrive: bool = True, media: bool = False) -> bool:
         """False if it cannot be queued. `overdue` hands back what must arrive and has not."""
-        if self.fill > 1 or self.link.has_ended:
+        if self.is_full(media=media) or self.link.has_ended:
             return False
         frames = mailbox.framed(message)
         with self._lock:
             self._frames += frames
-            self._queued_bytes += sum(map(len, frames)) + _FRAME_COST * len(frames)
+            self._is_media += [media] * len(frames)
+            self._queued_bytes[media] += sum(map(len, frames)) + _FRAME_COST * len(frames)
             if must_arrive:
                 end = self._confirmed + len(self._frames)
                 self._unconfirmed.append(_Unconfirmed(end, time.monotonic(), message))
@@ -85,15 +88,15 @@ class Outbox:
                 found.append(self._unconfirmed.popleft().message)
             if ended:
                 self._frames.clear()
-                self._queued_bytes = 0
+                self._is_media.clear()
+                self._queued_bytes = [0, 0]
         return found
 
     def _exchange(self, store: Store) -> float | None:
         now = time.monotonic()
         box_key, receipt_key = self._keys
         if self._frames or self._closing or self.welcome is None:
-            # Unlike get(), compare_set() returns at once when the key is missing.
-            receipt = mailbox.unpack_receipt(store.compare_set(receipt_key, "?", ""), self._nonce)
+            receipt = mailbox.unpack_receipt(peek(store, receipt_key), self._nonce)
             if receipt is not None:
                 self._take_receipt(store, receipt[0], now)
                 if receipt[1]:
@@ -125,13 +128,14 @@ class Outbox:
     def _take_receipt(self, store: Store, received: int, now: float) -> None:
         with self._lock:
             while self._confirmed < received and self._frames:
-                self._queued_bytes -= len(self._frames.popleft()) + _FRAME_COST
+                size = len(self._frames.popleft()) + _FRAME_COST
+                self._queued_bytes[self._is_media.popleft()] -= size
                 self._confirmed, self._answered = self._confirmed + 1, now
             while self._unconfirmed and self._unconfirmed[0].end <= self._confirmed:
                 self._unconfirmed.popleft()
         if self.welcome is None:
             try:
-                fields = json.loads(store.compare_set(mailbox.WELCOME_KEY, "?", ""))
+                fields = json.loads(peek(store, mailbox.WELCOME_KEY))
                 self.welcome = Welcome(str(fields["directory"]), str(fields["run_id"]))
             except wire.MALFORMED:
                 self.welcome = Welcome("", "")

@@ -37,6 +37,7 @@ class Publisher:
         facts: dict[str, Any] = {"start_step": progress().start_step, "hosts": []}
         facts |= {"total_steps": options.total_steps, "world_size": world_size}
         directory = RunDirectory(path, options.name, options.config, facts, self._removed)
+        directory.claim(patience=min(options.timeout, 5))
         self.info = RunInfo(
             directory=path,
             run_id=directory.run_id,

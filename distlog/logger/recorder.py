@@ -1,8 +1,9 @@
 """The recording thread's side of a Logger: the count, the open windows and the step clock."""
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +20,15 @@ from distlog.stats.samples import Snapshot, checked_weight
 
 
 class Position(NamedTuple):
-    """Every window still to come from this rank has a step of at least `floor`."""
+    """Every window still to come from this rank has a step of at least `floor`.
 
-    floor: int
-    phase: str
-    calls: int
+    `held` is the step of its newest window that is closed but has not left the device.
+    """
+
+    floor: int = 0
+    phase: str = ""
+    held: int = -1
+    calls: int = 0
 
 
 class Recorder:
@@ -42,9 +47,9 @@ class Recorder:
         self._first_step: tuple[float, int] | None = None
         self._close_is_held = False
         self._numbers: dict[str, int] = {}
-        self._previous_row: tuple[int, Accumulator, dict[str, Stopwatch]] | None = None
+        self._previous_keys: tuple[Iterable[str], Iterable[str]] = (), ()
         self._in_flight: deque[Window] = deque()
-        self._position = (0, "")
+        self._position = (0, "", -1)
         self.device = torch.device("cpu")
         self._saw_step_begin = False
         self._paused = Stopwatch()
@@ -162,20 +167,18 @@ class Recorder:
 
     def finish(self, may_wait: Callable[[], bool], *, complete: bool) -> int:
         """Close what is open, and return how many windows the device did not finish in time."""
+        self.collect()  # first, since what follows may block on a device that is stuck
         self.exit_phase(complete=complete)
         window = self._training
         if window.steps:
             self._close_training()
         else:
             window.timers.pop(DATA_WAIT, None)  # the wait for a batch that was never trained on
-            if keys := window.keys():
-                # These belong to the step under way, unless they merely add to the last row.
-                step, values, timers = self._previous_row or (None, Accumulator(), {})
-                taken = {*values.ops, *(f"time/{name}" for name in timers)}
-                overwrites = step == self.count and not keys.isdisjoint(taken)
-                if overwrites:
-                    self._numbers = {}
-                self._send(window, self.count + overwrites, "")
+            if window.values.ops or window.timers:
+                if self._numbers.get(""):
+                    ops, timers = self._previous_keys
+                    window.for_next_step = {*ops, *(f"time/{name}" for name in timers)}
+                self._send(window, self.count, "")
         self.collect()
         while self._in_flight and may_wait():
             time.sleep(0.001)
@@ -195,10 +198,12 @@ class Recorder:
         self._close_is_held = False
         self.window = self._training = Window()
         self._training.began = window.ended
-        self._previous_row = (self.count, window.values, window.timers)
-        if self.device.type in ("cuda", "xpu"):
+        self._previous_keys = window.values.ops, window.timers
+        window.is_on_host = self.device.type not in ("cuda", "xpu")
+        if not window.is_on_host:
             self.device = streams.active_device()
-            window.peak_bytes = peak_memory(self.device)
+            with contextlib.suppress(RuntimeError):  # a pluggable allocator keeps no statistics
+                window.peak_bytes = peak_memory(self.device)
         self._send(window, self.count, "")
 
     def _send(self, window: Window, step: int, phase: str) -> None:
@@ -209,9 +214,10 @@ class Recorder:
 
     def _report(self) -> None:
         # Only after windows have been delivered: the writer takes this as a promise.
-        self._position = (
-            self._in_flight[0].name[:2] if self._in_flight else (self.count, self.phase)
-        )
+        if self._in_flight:
+            self._position = (*self._in_flight[0].name[:2], self._in_flight[-1].name.step)
+        else:
+            self._position = (self.count, self.phase, -1)
 
 
 def _amount(unit: str, given: Any) -> Snapshot:

@@ -168,23 +168,23 @@ class ToWriter:
         self._outbox = Outbox(post.rank, len(ranks), connect)
         self._patience = max(options.timeout, 5 * self._outbox.interval)
         self._began = time.monotonic()
-        self._position = Position(0, "", 0)
-        self._closing = False
+        self._position = Position()
+        self._closing = self._has_skipped = False
         self._kept = 0
 
     def send(self, message: bytes, *, must_arrive: bool = True) -> None:
         if not self._outbox.send(message, must_arrive=must_arrive) and must_arrive:
             self._undelivered([message])
+            self._has_skipped = True
 
     def send_record(self, record: codec.Event) -> None:
         self.send(wire.pack(record))
 
     def send_files(self, item: wire.Files) -> None:
         deadline = time.monotonic() + self._timeout
-        # Half of the queue stays free for windows.
-        while self._outbox.fill > 0.5 and time.monotonic() < deadline:
+        while self._outbox.is_full(media=True) and time.monotonic() < deadline:
             time.sleep(0.02)
-        if self._outbox.fill > 0.5 or not self._outbox.send(wire.pack(item)):
+        if not self._outbox.send(wire.pack(item), media=True):
             self._post.dropped += 1
             self._warn()
 
@@ -194,6 +194,14 @@ class ToWriter:
         if self._outbox.welcome or now - self._began > self._timeout or self._outbox.link.has_ended:
             self._rank_log.settle(self._outbox.welcome)
         self._undelivered(self._outbox.overdue(now - self._patience))
+        if self._has_skipped and not (
+            self._outbox.is_full(media=False) or self._outbox.link.has_ended
+        ):
+            self._has_skipped = False
+            message = f"rows before step {position.floor} lack windows that rank {self._post.rank}"
+            self._post.alert(
+                "late", f"{message} could not send; they are in its log file", once="gap"
+            )
 
     def is_settled(self, now: float) -> bool:
         if not self._closing:

@@ -92,10 +92,14 @@ class SignalWatch:
     def _on_term(self, number: int, frame: FrameType | None) -> None:
         # For when the wake-up descriptor is someone else's. A later handler that chains to this
         # one owns the signal, and decides for itself whether the process ends.
-        if self._pipe and self._is_ours(number):
-            self._is_dying = True
-            with contextlib.suppress(OSError):
-                os.write(self._pipe[1], bytes([number]))
+        if not self._is_ours(number):
+            return
+        if self._pipe is None:  # someone put this handler back after the last Logger had closed
+            self._die(number, 0)
+            return
+        self._is_dying = True
+        with contextlib.suppress(OSError):
+            os.write(self._pipe[1], bytes([number]))
 
     def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
         self._last_interrupt = time.monotonic()

@@ -11,6 +11,8 @@ from distlog.stats.stat import Stat
 TIME, RATE, SHARE, PEAK = "time", "rate", "share", "peak"
 DATA_WAIT = "data"
 
+Entries = list[tuple[str, Stat]]
+
 
 class Name(NamedTuple):
     """Windows of the same name, one from each rank, make one row. Training has the phase ''."""
@@ -33,7 +35,10 @@ class Window:
         self.began: Mark | None = None
         self.ended: Mark | None = None
         self.pauses: list[Stopwatch] = []
+        self.is_on_host = True
         self.peak_bytes: int | None = None
+        # Recorded after the last step(), these would overwrite that step's row.
+        self.for_next_step: set[str] = set()
 
     def add_time(self, name: str, span: Span, counted: bool) -> None:
         if name not in self.timers:
@@ -41,9 +46,6 @@ class Window:
                 raise ValueError(f"timer {name!r} is past the limit of {MAX_KEYS:,} in a window")
             self.timers[name] = Stopwatch()
         self.timers[name].add(span, counted=counted)
-
-    def keys(self) -> set[str]:
-        return {*self.values.ops, *(f"time/{name}" for name in self.timers)}
 
     def seal(self, name: Name, start_step: int) -> None:
         self.name, self.start_step = name, start_step
@@ -60,7 +62,15 @@ class Window:
         watches = (self._whole, *self.timers.values(), *self.pauses)
         return self._tally.collect() and all(watch.collect() for watch in watches)
 
-    def entries(self, peak_flops: float | None, host_peak: int) -> list[tuple[str, Stat]]:
+    def by_row(self, peak_flops: float | None, host_peak: int) -> list[tuple[Name, Entries]]:
+        entries = self._entries(peak_flops, host_peak)
+        moved = [entry for entry in entries if entry[0] in self.for_next_step]
+        if not moved:
+            return [(self.name, entries)]
+        staying = [entry for entry in entries if entry[0] not in self.for_next_step]
+        return [(self.name, staying), (Name(self.name.step + 1, "", 0), moved)]
+
+    def _entries(self, peak_flops: float | None, host_peak: int) -> Entries:
         stats = self._tally.stats()
         counts = {key: stats.pop(key).total for key in list(stats) if key.startswith("_")}
         entries = list(stats.items())
@@ -79,7 +89,7 @@ class Window:
                     entries.append((f"rate/{unit}", Stat(RATE, counts[f"_{unit}"], seconds)))
             if peak_flops and "_flops" in counts:
                 entries.append(("rate/mfu", Stat(SHARE, counts["_flops"] / peak_flops, seconds)))
-        if self.steps:
-            peak = host_peak if self.peak_bytes is None else self.peak_bytes
+        peak = host_peak if self.is_on_host else self.peak_bytes
+        if self.steps and peak is not None:
             entries.append(("memory/peak_mib", Stat(PEAK, peak / 2**20, 1)))
         return entries

@@ -10,7 +10,7 @@ from distlog.job.threads import start_thread
 from distlog.run.records import Row, RunInfo
 
 # In units of one number, which is about 100 bytes of Python objects.
-CAPACITY = 400_000
+CAPACITY = 200_000
 _RETRY_AFTER = 0.5
 
 
@@ -30,7 +30,7 @@ class Worker:
         self.is_healthy = True
         self._on_error, self._on_open = on_error, on_open
         self._queue: deque[tuple[Any, int]] = deque()
-        self._load = 0
+        self._load = self._limit = 0
         self._closing = False
         self._busy_since: float | None = None
         self._changed = threading.Condition(threading.Lock())
@@ -39,13 +39,17 @@ class Worker:
     def put(self, records: list[Any]) -> None:
         """Never blocks: a full queue drops."""
         with self._changed:
+            # When a late rank is given up on, the rows that waited for it come all at once. A
+            # sink that has kept up takes such a burst whole, on top of its usual capacity.
+            has_kept_up = self._load <= CAPACITY
             for record in records:
-                cost = _cost(record)
-                if self._load > CAPACITY or self._closing:
+                if self._closing or (not has_kept_up and self._load > self._limit):
                     self.dropped += 1
                 else:
-                    self._queue.append((record, cost))
+                    self._queue.append((record, cost := _cost(record)))
                     self._load += cost
+            if has_kept_up:
+                self._limit = self._load + CAPACITY
             self._changed.notify()
 
     def busy_for(self, now: float) -> float:

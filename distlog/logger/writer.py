@@ -59,7 +59,7 @@ class Writer:
         self._pause()
 
     def report(self, rank: int, position: Position, now: float) -> None:
-        self.collator.report(rank, position.floor, position.phase, now)
+        self.collator.report(rank, position, now)
         self._stalls.note_calls(rank, position.calls, now)
 
     def receive(self, rank: int, message: bytes, now: float) -> None:
@@ -119,14 +119,14 @@ class Writer:
                 self._post.alert("straggler", message, ranks=ranks, step=step)
 
     def _alert_late(self, ready: Ready, final: bool) -> None:
+        (step, phase, _), who = ready.name, name_ranks(ready.newly_late)
         when = "before the writer closed" if final else f"within {self._timeout:g} s"
-        self._post.alert(
-            "late",
-            f"{name_ranks(ready.newly_late)} did not reach step {ready.name.step} {when}; "
-            "rows go on without them, and have no rates, until they catch up",
-            ranks=ready.newly_late,
-            step=ready.name.step,
-        )
+        message = f"{who} did not reach step {step} {when}; "
+        message += "rows go on without them, and have no rates, until they catch up"
+        if ready.correction:
+            message = f"{who} did not enter phase {phase!r} {when}; its row at step {step} is "
+            message += "corrected in the run directory, but sinks got it without them"
+        self._post.alert("late", message, ranks=ready.newly_late, step=step)
 
     def _malformed(self, rank: int, why: str) -> None:
         message = f"skipped a malformed message from rank {rank} ({why})"

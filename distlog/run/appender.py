@@ -19,7 +19,7 @@ class Appender:
         self._header = header
         self._held: list[bytes] = []
         self._held_bytes = 0
-        self._written = 0  # of the first held record
+        self._written = 0  # bytes of the held records
         self._size: int | None = None
 
     @property
@@ -45,7 +45,8 @@ class Appender:
         try:
             self._write(descriptor)
         finally:
-            os.close(descriptor)
+            os.close(descriptor)  # NFS reports a full disk only here
+            self._forget_written()
 
     def _write(self, descriptor: int) -> None:
         size = os.fstat(descriptor).st_size
@@ -56,15 +57,15 @@ class Appender:
         while self._size < len(self._header):
             self._size += os.write(descriptor, self._header[self._size :])
         pending = memoryview(b"".join(self._held))
-        try:
-            while self._written < len(pending):
-                count = os.write(descriptor, pending[self._written :])
-                self._written += count
-                self._size += count
-        finally:
-            whole = 0
-            while whole < len(self._held) and self._written >= len(self._held[whole]):
-                self._written -= len(self._held[whole])
-                self._held_bytes -= len(self._held[whole])
-                whole += 1
-            del self._held[:whole]
+        while self._written < len(pending):
+            count = os.write(descriptor, pending[self._written :])
+            self._written += count
+            self._size += count
+
+    def _forget_written(self) -> None:
+        whole = 0
+        while whole < len(self._held) and self._written >= len(self._held[whole]):
+            self._written -= len(self._held[whole])
+            self._held_bytes -= len(self._held[whole])
+            whole += 1
+        del self._held[:whole]

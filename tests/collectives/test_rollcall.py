@@ -1,5 +1,6 @@
 import pickle
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from distlog import RankMismatchError, RankTimeoutError, gather, reduce, spread
 from distlog.collectives import rollcall
 from distlog.job.store import group_store
-from tests.support.ranks import Job, on_ranks, raised
+from tests.support.ranks import Job, free_port, on_ranks, raised
 
 pytestmark = pytest.mark.ranks
 X = torch.ones(2)
@@ -109,3 +110,35 @@ def count_keys(rank):
 def test_keys_do_not_pile_up():
     for early, late in on_ranks(2, count_keys):
         assert late == early
+
+
+def get_interrupted(rank):
+    reduce(0)
+    if rank == 0:
+        interrupt = mock.patch.object(
+            rollcall.RollCall, "_await_verdict", side_effect=KeyboardInterrupt
+        )
+        with interrupt, pytest.raises(KeyboardInterrupt):
+            reduce(1)
+        with pytest.raises(RuntimeError, match="was interrupted"):
+            reduce(100)  # and does not get the answer to the call before
+
+
+def test_an_interrupted_call_never_answers_the_next():
+    on_ranks(2, get_interrupted)
+
+
+def end_with_a_reduce(rank, port):
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=3)
+    reduce(0)
+    if rank:
+        peek = rollcall.peek
+        rollcall.peek = lambda *args: time.sleep(0.3) or peek(*args)
+    total = reduce(1, op="sum")
+    dist.destroy_process_group()
+    return total
+
+
+def test_the_stores_host_may_leave_right_after_a_call():
+    assert on_ranks(3, end_with_a_reduce, free_port()) == [3, 3, 3]

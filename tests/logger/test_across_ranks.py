@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader
 import distlog
 from distlog import sinks
 from distlog.job.store import group_store
+from distlog.logger import outbox
 from tests.support.logs import alerts, own_steps, quiet, train, written
+from tests.support.pictures import pixels
 from tests.support.ranks import Job, on_ranks, until
 
 pytestmark = pytest.mark.ranks
@@ -48,6 +50,9 @@ def log_means(rank, root):
                     log.scalar("loss", value)
         dist.barrier()
         train(log, 1)
+    with quiet(root / "tail") as log:
+        train(log, 2)
+        log.scalars({"test": 2.0 * rank + 1} | ({} if rank else {"loss": 9.0}))
     with quiet(root / "silent") as log:
         train(log, 2 * (rank == 0))
     with quiet(root / f"clock-{time.time_ns()}") as log:
@@ -85,6 +90,8 @@ def test_a_key_with_two_ops_is_dropped_with_an_alert(two_ranks):
 def test_ranks_may_differ_in_steps_phases_and_silence(two_ranks):
     assert written(two_ranks / "uneven", "n") == {2: 4, 3: 1}
     assert written(two_ranks / "alone", "val/loss") == {2: 5}
+    assert written(two_ranks / "tail", "test") == {2: 2}
+    assert written(two_ranks / "tail") == {1: 1, 2: 2, 3: 9}
     assert written(two_ranks / "silent") == own_steps(1, 2)
     assert not any(alerts(two_ranks / name) for name in ("uneven", "alone", "silent"))
 
@@ -252,10 +259,13 @@ def test_the_straggler_is_blamed_and_not_the_rank_that_waits_for_it(tmp_path):
 
 
 def send_large_media(rank, root):
+    outbox.MOST_QUEUED = 2**20
     with quiet(root / f"node{rank}") as log:
         torch.manual_seed(rank)
         log.images("noise", torch.randint(256, (3, 2000, 2000), dtype=torch.uint8), from_ranks=[1])
         log.images("writers", torch.full((3, 8, 8), float(rank)))
+        until(lambda: not log._session.studio.is_encoding())
+        train(log, 3)  # while the image crosses
         with pytest.raises(ValueError, match="fits no layout"):
             log.images("bad", torch.ones(2, 5, 8, 8))
         with pytest.raises(ValueError, match=r"from_ranks names \[2\]"):
@@ -263,8 +273,6 @@ def send_large_media(rank, root):
 
 
 def test_media_from_another_rank_crosses_the_store_in_pieces(tmp_path):
-    from tests.support.pictures import pixels
-
     on_ranks(2, send_large_media, tmp_path)
     run = distlog.read(tmp_path / "node0")
     [path] = run.media("noise/rank1")[0]
@@ -272,5 +280,6 @@ def test_media_from_another_rank_crosses_the_store_in_pieces(tmp_path):
     expected = torch.randint(256, (3, 2000, 2000), dtype=torch.uint8).permute(1, 2, 0)
     assert path.stat().st_size > 8 * 2**20
     assert (pixels(path) == expected.numpy()).all()
-    assert run.keys == ["noise/rank1", "writers"]
+    assert sorted(event.key for event in run.events) == ["noise/rank1", "writers"]
+    assert [row.ranks for row in run.rows] == [2, 2, 2]
     assert pixels(run.media("writers")[0][0]).max() == 0

@@ -146,6 +146,13 @@ log = distlog.Logger(sys.argv[1], every=10, sinks=[Opened()] * int(sys.argv[2]))
 train(log, 25)
 until(lambda: sys.argv[2] == "0" or Opened.ready.is_set())
 """
+PUT_BACK_AFTER_CLOSE = """
+saved = signal.getsignal(15)
+log.close()
+signal.signal(15, saved)
+os.kill(os.getpid(), 15)
+time.sleep(60)
+"""
 
 
 @pytest.mark.parametrize(
@@ -155,6 +162,7 @@ until(lambda: sys.argv[2] == "0" or Opened.ready.is_set())
         ("1 / 0", 1, "crashed", 1),
         ("os.kill(os.getpid(), 15)\nwhile True: log.due", -15, "terminated", 1),
         ("os.kill(os.getpid(), 2); time.sleep(60)", -2, "interrupted", 0),
+        (PUT_BACK_AFTER_CLOSE, -15, "finished", 0),
         ("try: 1 / 0\nfinally: log.close()", 1, "crashed", 0),
     ],
 )

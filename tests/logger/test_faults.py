@@ -1,5 +1,6 @@
 """Broken disks, sinks, stores and writers. Training goes on through each."""
 
+import errno
 import json
 import os
 import pickle
@@ -20,6 +21,7 @@ from distlog import sinks
 from distlog.job.store import group_store
 from distlog.logger import mailbox, outbox, worker
 from distlog.logger.recorder import Position
+from distlog.run import manifest
 from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.ranks import Job, on_ranks, until
 from tests.support.readers import tensorboard_events
@@ -91,6 +93,35 @@ def test_a_directory_that_cannot_be_made_is_only_a_warning(tmp_path):
     assert (len(rows(memory)), kinds(memory)) == (3, ["disk"])
 
 
+def test_a_disk_that_hangs_or_fails_at_the_start_loses_no_attempt(tmp_path, monkeypatch):
+    with quiet(tmp_path) as log:
+        train(log, 1)
+    recovered, load = threading.Event(), manifest.load
+
+    def stale(directory):
+        recovered.wait()
+        monkeypatch.setattr(manifest, "load", load)
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(manifest, "load", stale)
+    with quiet(tmp_path, start_step=1, timeout=2) as log:
+        train(log, 2)
+        recovered.set()
+        until(lambda: manifest.load is load and len(written(tmp_path)) == 3)
+    assert [row.attempt for row in distlog.read(tmp_path).rows] == [0, 1, 1]
+
+
+def test_a_healthy_sink_takes_a_burst_whole(monkeypatch):
+    monkeypatch.setattr(worker, "CAPACITY", 100)
+    memory = sinks.Memory()
+    queue = worker.Worker("memory", memory, None, pytest.fail)
+    queue.put([sinks.Row(step, {"loss": 1}) for step in range(1000)])
+    queue.put([sinks.Row(1000, {"loss": 1})])
+    queue.close()
+    queue.join(60)
+    assert (len(memory.records), queue.dropped) == (1001, 0)
+
+
 class Raising(sinks.Memory):
     def write(self, record):
         raise ConnectionError("no route")
@@ -107,7 +138,7 @@ class Stuck(sinks.Memory):
 
 
 def use_broken_sinks(rank, directory):
-    worker.CAPACITY = 1000
+    worker.CAPACITY = 700
     memory = sinks.Memory()
     with quiet(directory, timeout=3, sinks=[Stuck(), Raising(), Unopenable(), memory]) as log:
         for done in range(1, 5):
@@ -171,7 +202,7 @@ def send_garbage(rank, directory):
         if rank == 1:
             store = dist.PrefixStore(log._session._prefix, group_store())
             frames = mailbox.framed(pickle.dumps(Explosive()))
-            box = mailbox.pack_box(b"12345678", 1, mailbox.BEHIND, Position(0, "", 0), 0, frames)
+            box = mailbox.pack_box(b"12345678", 1, mailbox.BEHIND, Position(), 0, frames)
             until(lambda: store.set("box/1", box) or alerts(directory, "malformed"))
             store.set("box/1", b"not even a box")
         train(log, 2)

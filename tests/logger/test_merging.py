@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from distlog.logger import collator, mailbox, wire
 from distlog.logger.collator import Collator
 from distlog.logger.merge import merge
+from distlog.logger.recorder import Position
 from distlog.logger.window import PEAK, RATE, TIME, Name
 from distlog.stats.accumulator import Accumulator
 from distlog.stats.stat import Stat
@@ -78,12 +79,12 @@ def test_a_row_waits_until_each_rank_has_sent_passed_or_closed():
     rows.add(0, window(5), 0)
     for news in (
         lambda: rows.add(1, window(5), 1),
-        lambda: rows.report(2, 5, "", 1),
+        lambda: rows.report(2, Position(5, ""), 1),
         lambda: rows.leave(3),
     ):
         news()
         assert rows.ready(1) == []
-    rows.report(2, 6, "", 2)
+    rows.report(2, Position(6, ""), 2)
     [ready] = rows.ready(2)
     assert (ready.windows.senders, ready.complete) == ({0, 1}, True)
 
@@ -110,11 +111,22 @@ def test_a_rank_alive_inside_the_phase_is_waited_for_and_one_outside_is_not_late
     rows = Collator(range(3), 30, 30)
     rows.add(0, window(4, phase="val"), 0)
     for now in (10, 500):
-        rows.report(1, 4, "val", now)
-        rows.report(2, 4, "", now)
+        rows.report(1, Position(4, "val"), now)
+        rows.report(2, Position(4, ""), now)
         assert rows.ready(now) == []
-    rows.report(2, 4, "", 530)
+    rows.report(2, Position(4, ""), 530)
     assert [ready.newly_late for ready in rows.ready(530)] == [[1]]
+    rows.add(2, window(4, phase="val"), 540)  # it entered after all, so sinks lack its share
+    assert [(ready.correction, ready.newly_late) for ready in rows.ready(540)] == [(True, [2])]
+
+
+def test_a_live_rank_whose_window_is_still_on_its_device_is_waited_for():
+    rows = Collator(range(2), 30, 30)
+    rows.add(0, window(4), 0)
+    rows.report(1, Position(4, "", held=4), 500)
+    assert rows.ready(500) == []
+    rows.add(1, window(4), 501)
+    assert [(ready.complete, ready.newly_late) for ready in rows.ready(501)] == [(True, [])]
 
 
 def test_rows_kept_for_correction_are_bounded(monkeypatch):

@@ -1,0 +1,114 @@
+"""What logging everything at every step costs a DDP loop."""
+
+import itertools
+import statistics
+import threading
+import time
+
+import torch
+
+import distlog
+from scripts.bench.turns import compare, default_sinks, has, make_fabric, repeated, say, take_turns
+
+KEYS = [f"key{i}" for i in range(20)]
+STEPS, WARM_UP, EVERY = 50, 20, 10
+
+
+class Loop:
+    def __init__(self):
+        layers = [torch.nn.Linear(256, 256) for _ in range(4)]
+        self.model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-6)
+        self.batch = torch.rand(512, 256)
+        for _ in range(4):  # sizes the batch for a 20 ms step
+            took = distlog.reduce(repeated(lambda: self.backward(self.forward()[0]), 20)())
+            self.batch = torch.rand(round(len(self.batch) * 0.02 / took), 256)
+
+    def forward(self):
+        output = self.model(self.batch)
+        return output.square().mean(), dict(zip(KEYS, output.detach()[0], strict=False))
+
+    def backward(self, loss):
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def timed(step):
+    repeated(step, WARM_UP)()
+    return repeated(step, STEPS)()
+
+
+def threads_cpu():
+    own = [thread for thread in threading.enumerate() if thread.name.startswith("distlog-")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in own)
+
+
+def with_distlog(loop, directory, shares):
+    """A new Logger for each turn, so that none of its threads runs in the others' turns."""
+    working = 0
+
+    def work(function, *args):
+        nonlocal working
+        began = time.perf_counter()
+        result = function(*args)
+        working += time.perf_counter() - began
+        return result
+
+    def step():
+        with log.timer("forward"):
+            loss, values = work(loop.forward)
+        with log.timer("backward"):
+            work(loop.backward, loss)
+        log.scalars(values, weight=len(loop.batch))
+        log.step(samples=len(loop.batch))
+
+    with distlog.Logger(directory, every=EVERY, sinks=default_sinks()) as log:
+        repeated(step, WARM_UP)()
+        working, before = 0, threads_cpu()
+        per_step = repeated(step, STEPS)()
+        shares.append((per_step * STEPS / working - 1, (threads_cpu() - before) / working))
+    return per_step
+
+
+def with_fabric(loop, directory):
+    from lightning_fabric.loggers import TensorBoardLogger
+    from torchmetrics import MeanMetric
+
+    fabric = make_fabric(loggers=TensorBoardLogger(directory))
+    metrics, counter = (
+        {key: MeanMetric() for key in (*KEYS, "forward", "backward")},
+        itertools.count(1),
+    )
+
+    def step():
+        began = time.perf_counter()
+        loss, values = loop.forward()
+        middle = time.perf_counter()
+        loop.backward(loss)
+        values |= {"forward": middle - began, "backward": time.perf_counter() - middle}
+        for key, value in values.items():
+            metrics[key].update(value, len(loop.batch))
+        if (count := next(counter)) % EVERY == 0:
+            fabric.log_dict({key: metric.compute() for key, metric in metrics.items()}, count)
+            for metric in metrics.values():
+                metric.reset()
+
+    return lambda: timed(step)
+
+
+def main(scratch):
+    loop, shares, turns = Loop(), [], itertools.count()
+    contestants = {
+        "no logging": lambda: timed(lambda: loop.backward(loop.forward()[0])),
+        "distlog": lambda: with_distlog(loop, scratch / str(next(turns)), shares),
+    }
+    peer = "Fabric, torchmetrics and TensorBoard"
+    if has("lightning_fabric", "torchmetrics"):
+        contestants[peer] = with_fabric(loop, scratch / "peer")
+    results = take_turns(contestants, rounds=25)
+    compare("a DDP step with 20 scalars and two timers", results, overhead=["no logging"])
+    calls, threads = map(statistics.median, zip(*shares[1:], strict=True))
+    say(f"    counted directly on the writer: {calls:.2%} in calls, {threads:.2%} in its threads")
+    if peer in results:
+        compare(f"the same with {peer}", results, own=peer, overhead=["no logging"])
