@@ -1,6 +1,5 @@
 """Gathering batches along any axis."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +8,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from distlog.collectives.exchange import Received, exchange, wire_device
+from distlog.collectives.exchange import exchange, wire_device
 from distlog.collectives.leaves import Leaf, like_original, parse_items, read_leaf
+from distlog.collectives.packing import packing_for
 from distlog.collectives.plan import INDEX_PATH, Joint, make_plan
 from distlog.collectives.rollcall import Group, agree, members
 from distlog.collectives.tree import map_leaves, name_leaf
@@ -63,9 +63,8 @@ def gather(
         forms = {path: leaf.form for path, leaf in leaves.items()}
         return [options, bool(_accelerators(leaves)), forms]
 
-    on_accelerator, plan = agree("gather", describe_own, make_plan, group, timeout)
-    # Widest dtypes first, so that every leaf is aligned without padding.
-    joints = sorted((Joint(*fields) for fields in plan), key=lambda joint: -_dtype(joint).itemsize)
+    packing = packing_for(agree("gather", describe_own, make_plan, group, timeout))
+    joints = packing.joints
     if len(ranks) == 1:
         joined = {joint.path: _alone(joint, leaves[joint.path]) for joint in joints}
     else:
@@ -73,21 +72,20 @@ def gather(
         payloads = (leaves[joint.path].payload for joint in joints if joint.extents[own])
         received = exchange(
             [as_bytes(payload) for payload in payloads if payload is not None],
-            _sizes(joints, len(ranks)),
-            wire_device(group, _accelerators(leaves), on_accelerator),
+            packing.sizes or [0] * len(ranks),
+            wire_device(group, _accelerators(leaves), packing.on_accelerator),
             group,
             None if dst is None else ranks.index(dst),
         )
         if dst is not None and dst != ranks[own]:
             return None
-        joined = _unpack(joints, received)
+        joined = packing.unpack(*received)
         del received
     if index is not None or order == "interleave":
         _reorder(joined, joints, length)
-    kinds = {joint.path: joint.kind for joint in joints}
 
     def restore(path: str, _: Any) -> Any:
-        kind = kinds[path]
+        kind = packing.kinds[path]
         return None if kind == "None" else like_original(leaves[path], kind, joined[path])
 
     return map_leaves(data, restore)
@@ -135,63 +133,12 @@ def _accelerators(leaves: dict[str, Leaf]) -> list[torch.device]:
     return [tensor.device for tensor in payloads if tensor is not None and not tensor.is_cpu]
 
 
-def _dtype(joint: Joint) -> torch.dtype:
-    dtype = getattr(torch, joint.dtype)
-    assert isinstance(dtype, torch.dtype)
-    return dtype
-
-
-def _shape(joint: Joint, extent: int) -> list[int]:
-    return [*joint.shape[: joint.axis], extent, *joint.shape[joint.axis + 1 :]]
-
-
-def _sizes(joints: list[Joint], count: int) -> list[int]:
-    """Each rank's bytes, rounded up so that the next rank's start aligned for any leaf."""
-    sizes = [0] * count
-    for joint in joints:
-        row_bytes = math.prod(_shape(joint, 1)) * _dtype(joint).itemsize
-        sizes = [size + row_bytes * n for size, n in zip(sizes, joint.extents, strict=True)]
-    widest = _dtype(joints[0]).itemsize if joints else 1
-    return [-(-size // widest) * widest for size in sizes]
-
-
 def _alone(joint: Joint, leaf: Leaf) -> Any:
     if leaf.payload is None:
         return None
     if joint.kind == "list":
         return parse_items(leaf.payload)
     return leaf.payload.reshape(joint.shape).clone(memory_format=torch.contiguous_format)
-
-
-def _unpack(joints: list[Joint], received: Received) -> dict[str, Any]:
-    buffer, offsets = received
-    typed: dict[torch.dtype, torch.Tensor] = {}
-    joined: dict[str, Any] = {}
-    for joint in joints:
-        dtype = _dtype(joint)
-        row = math.prod(_shape(joint, 1))
-        whole = _shape(joint, sum(joint.extents))
-        if joint.kind != "list" and math.prod(whole) == 0:
-            joined[joint.path] = buffer.new_empty(whole, dtype=dtype)
-            continue
-        if dtype not in typed:
-            typed[dtype] = buffer.view(dtype)
-        if len(joints) == 1 and joint.kind != "list" and math.prod(whole[: joint.axis]) == 1:
-            if math.prod(whole) == len(typed[dtype]):  # the buffer is the result
-                return {joint.path: typed[dtype].view(whole)}
-        pieces = []
-        for offset, extent in zip(offsets, joint.extents, strict=True):
-            if extent:
-                shape = _shape(joint, extent)
-                strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-                pieces.append(typed[dtype].as_strided(shape, strides, offset // dtype.itemsize))
-        if joint.kind == "list":
-            joined[joint.path] = [item for piece in pieces for item in parse_items(piece)]
-        else:
-            joined[joint.path] = torch.cat(pieces, joint.axis)
-        step = row * dtype.itemsize
-        offsets = [offset + step * n for offset, n in zip(offsets, joint.extents, strict=True)]
-    return joined
 
 
 def _reorder(joined: dict[str, Any], joints: list[Joint], length: int | None) -> None:

@@ -1,5 +1,6 @@
 """Deciding, from every rank's leaves, what a gather will send. A function of plain data."""
 
+import json
 from typing import Any, NamedTuple
 
 from distlog.collectives.leaves import Form
@@ -22,8 +23,8 @@ class Joint(NamedTuple):
     rows: list[int]
 
 
-def make_plan(cards: dict[int, Any]) -> list[Any]:
-    """Whether any rank has a leaf on an accelerator, and a `Joint` for each leaf.
+def make_plan(cards: dict[int, Any]) -> str:
+    """As JSON: whether any rank has a leaf on an accelerator, and a `Joint` for each leaf.
 
     A card holds a rank's options, whether it uses an accelerator, and its forms by path.
     """
@@ -58,7 +59,7 @@ def make_plan(cards: dict[int, Any]) -> list[Any]:
                     f"gather: length={length}, but {name_leaf(joint.path)} has only "
                     f"{sum(joint.rows)} rows over all ranks; gather every batch of the dataset"
                 )
-    return [any(card[1] for card in distinct), joints]
+    return json.dumps([any(card[1] for card in distinct), joints])
 
 
 def _join(path: str, forms: dict[int, Form]) -> Joint:

@@ -113,6 +113,7 @@ class RollCall:
         self._host = host if host in ranks else None
         self._number = 0
         self._is_in_call = False
+        self._judged: tuple[dict[int, bytes], list[Any]] = {}, []
         self._failure: tuple[str, list[int]] | None = None
 
     def attend(self, call: str, card: str, decide: Decide, timeout: float | None) -> list[Any]:
@@ -149,14 +150,14 @@ class RollCall:
                     return abandoned
             if self._session is not None:
                 if not posted and self._post(card):
-                    return self._publish(_judge(self._cards(), self._ranks, decide))
+                    return self._publish(self._verdict_on_cards(decide))
                 posted = True
                 if verdict := self._await_verdict(began + limit):
                     return verdict
             present = self._cards() if posted else self._handshake.present()
             missing = [rank for rank in self._ranks if rank not in present]
             if not missing:  # the last rank has come, but has not published yet
-                return self._publish(_judge(self._cards(), self._ranks, decide))
+                return self._publish(self._verdict_on_cards(decide))
             if limit < timeout:
                 notice(
                     f"{call}: rank {self._own_rank} has waited {limit:g} s for "
@@ -181,20 +182,30 @@ class RollCall:
     def _key(self, what: str, calls_ago: int = 0) -> str:
         return f"{self._session}/{self._number - calls_ago}/{what}"
 
+    def _cards_key(self, calls_ago: int = 0) -> str:
+        return f"{self._session}/cards/{(self._number - calls_ago) % 4}"
+
     def _post(self, card: str) -> bool:
         """Say whether this rank was the last to arrive."""
-        self._store.append(self._key("cards"), f"{self._own_rank} {card}\n")
+        self._store.append(self._cards_key(), f"{self._own_rank} {card}\n")
         arrivals = self._store.add(f"{self._session}/arrivals", 1) - self._number * len(self._ranks)
         if arrivals == 1 and self._number >= 2:
             # Every rank reached the previous call, so it is done with the one before. The first
             # to arrive tidies up because it has to wait anyway.
-            self._store.delete_key(self._key("cards", 2))
+            self._store.set(self._cards_key(2), b"")  # unlike deleting, this awaits no reply
             self._store.delete_key(self._key("verdict", 2))
         return bool(arrivals == len(self._ranks))
 
     def _cards(self) -> dict[int, bytes]:
-        lines = peek(self._store, self._key("cards")).splitlines()
+        lines = peek(self._store, self._cards_key()).splitlines()
         return {int(rank): card for rank, _, card in (line.partition(b" ") for line in lines)}
+
+    def _verdict_on_cards(self, decide: Decide) -> list[Any]:
+        # A verdict follows from the cards alone, and a loop often repeats its last call.
+        cards = self._cards()
+        if cards != self._judged[0]:
+            self._judged = cards, _judge(cards, self._ranks, decide)
+        return self._judged[1]
 
     def _publish(self, verdict: list[Any]) -> list[Any]:
         packed = _pack(verdict)

@@ -10,9 +10,8 @@ from distlog.device.streams import Stream
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's elements in row-major order, as flat uint8. A view where possible."""
     dense = tensor.resolve_conj().resolve_neg().contiguous()
-    if dense.dim() == 0 or dense.stride(-1) != 1 or dense.numel() == 0:
-        dense = dense.as_strided((dense.numel(),), (1,))  # a size-1 axis may have any stride
-    return dense.view(torch.uint8).view(-1)
+    # Not view(-1), which leaves a size-1 axis whatever stride it had.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 class Download:

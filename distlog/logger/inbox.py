@@ -3,26 +3,32 @@
 import json
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from distlog.job.store import Store
 from distlog.logger import mailbox, wire
 from distlog.logger.link import Link
 from distlog.logger.outbox import Welcome
-from distlog.logger.recorder import Position
 
 _BATCH = 128  # boxes per store call, which is also how long this thread keeps the GIL
 _MOST_UNREAD = 64 * 2**20
 
 
-class Delivery(NamedTuple):
-    """What was new in one box. `messages` is None if the box was malformed."""
+class Batch(NamedTuple):
+    """What was new in some boxes.
 
-    rank: int
-    state: int
-    position: Position | None
-    messages: list[bytes] | None
+    The items are plain tuples, which the garbage collector stops tracking. Thousands of objects
+    of any other kind would bring on full collections, which stop training for 0.1 s each.
+    """
+
+    messages: list[tuple[int, bytes]]
+    reports: list[tuple[int, int, int, str, int, int]]  # rank, the box's state, then its Position
+    malformed: list[int]
+
+    @property
+    def size(self) -> int:
+        return sum(len(message) for _, message in self.messages)
 
 
 class _Sender:
@@ -73,7 +79,7 @@ class Inbox:
         self._everyone = len(senders)
         self._welcome: Welcome | None = welcome
         self._on_news = on_news
-        self._deliveries: deque[list[Delivery]] = deque()
+        self._deliveries: deque[Batch] = deque()
         self._bytes_in = self._bytes_out = 0
         self._hurry_until = 0.0
         self._leave_by: float | None = None
@@ -81,11 +87,11 @@ class Inbox:
     def open(self, connect: Callable[[], Store | None]) -> Link:
         return Link(connect, self.exchange, self.interval)
 
-    def take(self) -> list[Delivery]:
-        """The next batch, or an empty list."""
-        batch = self._deliveries.popleft() if self._deliveries else []
-        self._bytes_out += _size(batch)
-        return batch
+    def take(self) -> Iterator[Batch]:
+        for _ in range(len(self._deliveries)):
+            batch = self._deliveries.popleft()
+            self._bytes_out += batch.size
+            yield batch
 
     def leave(self, deadline: float) -> None:
         self._leave_by = deadline
@@ -99,14 +105,14 @@ class Inbox:
         if self._leave_by is not None:
             self._say_goodbye(store, self._leave_by)
             return None
-        closed, is_behind, has_news = set(), False, False
+        closed, is_behind, has_news = set[int](), False, False
         for start in range(0, len(self._senders), _BATCH):
             if self._bytes_in - self._bytes_out > _MOST_UNREAD:
                 break
             batch = self._read_boxes(store, self._senders[start : start + _BATCH])
-            closed |= {news.rank for news in batch if news.state == mailbox.CLOSED}
-            is_behind |= any(news.state == mailbox.BEHIND and news.messages for news in batch)
-            has_news |= any(news.messages for news in batch)
+            closed |= {report[0] for report in batch.reports if report[1] == mailbox.CLOSED}
+            is_behind |= any(report[1] == mailbox.BEHIND for report in batch.reports)
+            has_news |= bool(batch.messages)
         if closed:
             self._senders = [sender for sender in self._senders if sender.rank not in closed]
         if has_news or closed:
@@ -116,8 +122,8 @@ class Inbox:
         hurry = self.hurried or time.monotonic() < self._hurry_until
         return mailbox.hurried(self.interval) if hurry else self.interval
 
-    def _read_boxes(self, store: Store, senders: list[_Sender]) -> list[Delivery]:
-        batch, keys, receipts = [], [], []
+    def _read_boxes(self, store: Store, senders: list[_Sender]) -> Batch:
+        batch, keys, receipts = Batch([], [], []), [], []
         for sender, data in zip(senders, store.multi_get([s.key for s in senders]), strict=True):
             identity = data[: mailbox.IDENTITY_BYTES]
             if identity == sender.identity:
@@ -126,15 +132,17 @@ class Inbox:
             try:
                 box = mailbox.unpack_box(data)
             except wire.MALFORMED:
-                batch.append(Delivery(sender.rank, mailbox.BEHIND, None, None))
+                batch.malformed.append(sender.rank)
                 continue
-            batch.append(Delivery(sender.rank, box.state, box.position, sender.read(box)))
+            batch.reports.append((sender.rank, box.state, *box.position))
+            for message in sender.read(box):
+                batch.messages.append((sender.rank, message))
             closed = box.state == mailbox.CLOSED
             if box.frames or closed:
                 keys.append(mailbox.receipt_key(sender.rank))
                 receipts.append(mailbox.pack_receipt(box.nonce, sender.received, closed))
-        if batch:
-            self._bytes_in += _size(batch)
+        if batch.reports or batch.malformed:
+            self._bytes_in += batch.size
             self._deliveries.append(batch)
         if keys:
             store.multi_set(keys, receipts)
@@ -153,7 +161,3 @@ class Inbox:
         if not self._senders:
             store.delete_key(mailbox.LEFT_KEY)
             store.delete_key(mailbox.WELCOME_KEY)
-
-
-def _size(batch: list[Delivery]) -> int:
-    return sum(len(message) for news in batch for message in news.messages or ())

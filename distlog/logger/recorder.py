@@ -197,7 +197,7 @@ class Recorder:
         window = self._training
         self._close_is_held = False
         self.window = self._training = Window()
-        self._training.began = window.ended
+        self._training.began, self._training.values.trays = window.ended, window.values.trays
         self._previous_keys = window.values.ops, window.timers
         window.is_on_host = self.device.type not in ("cuda", "xpu")
         if not window.is_on_host:

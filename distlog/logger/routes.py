@@ -123,8 +123,8 @@ class ToSelf:
         return losses
 
     def _read_inbox(self, now: float) -> None:
-        while deliveries := self._inbox.take():
-            self.writer.take(deliveries, now)
+        for batch in self._inbox.take():
+            self.writer.take(batch, now)
 
     def _check_store(self, now: float) -> None:
         if self._link is None:

@@ -10,7 +10,7 @@ from distlog.logger.collator import Collator, Ready
 from distlog.logger.health.non_finite import NonFiniteWatch
 from distlog.logger.health.stalls import StallWatch
 from distlog.logger.health.stragglers import StragglerWatch
-from distlog.logger.inbox import Delivery
+from distlog.logger.inbox import Batch
 from distlog.logger.merge import merge
 from distlog.logger.options import Options
 from distlog.logger.post import Post
@@ -44,16 +44,15 @@ class Writer:
         self._stalls = StallWatch(options.stall_after or float("inf"), lag, time.monotonic())
         self._paused = time.monotonic()
 
-    def take(self, deliveries: list[Delivery], now: float) -> None:
-        for rank, state, position, messages in deliveries:
-            if messages is None or position is None:
-                self._malformed(rank, "it is not a distlog message")
-                continue
-            for message in messages:
-                self.receive(rank, message, now)
+    def take(self, batch: Batch, now: float) -> None:
+        for rank in batch.malformed:
+            self._malformed(rank, "it is not a distlog message")
+        for rank, message in batch.messages:
+            self.receive(rank, message, now)
+        for rank, state, floor, phase, held, calls in batch.reports:
             self.collator.heard[rank] = now
             if state != mailbox.BEHIND:
-                self.report(rank, position, now)
+                self.report(rank, Position(floor, phase, held, calls), now)
             if state == mailbox.CLOSED:
                 self.collator.leave(rank)
         self._pause()

@@ -8,7 +8,7 @@ import torch
 from distlog.device import streams
 from distlog.device.tensors import is_dtensor
 from distlog.job.eager import eager
-from distlog.measure.norms import norms
+from distlog.measure.norms import paired_norms
 from distlog.measure.sharded import sharded_norms
 
 _NAMES = ("min", "max", "mean", "std", "median")
@@ -39,13 +39,11 @@ def grad_stats(model: torch.nn.Module) -> dict[str, torch.Tensor]:
         sharded = [parameter for parameter in parameters if is_dtensor(parameter)]
     with torch.no_grad():
         parts = sharded_norms(sharded)
-        gradients = [parameter.grad for parameter in whole]
-        whole = [p for p, gradient in zip(whole, gradients, strict=True) if gradient is not None]
-        if whole:
-            parts.append(norms([g for g in gradients if g is not None] + whole).view(2, -1))
+        parts += paired_norms(whole)
         if not parts:
             return {}
-        table = torch.cat([part.to(parts[0].device) for part in parts], dim=1)
+        device = next((part.device for part in parts if not part.is_cpu), None)
+        table = torch.cat([part.to(device, non_blocking=True) for part in parts], dim=1)
         return dict(zip(_KEYS, _summarise(table).unbind(), strict=True))
 
 
@@ -59,19 +57,17 @@ def _parameters(model: Any) -> list[torch.Tensor]:
         if module is None:
             continue
         state = module.__dict__
-        if (
-            "_fsdp_wrapped_module" in state["_modules"]
-            or "_flat_param" in state["_parameters"]
-            or "_flat_param" in state
-        ):
+        own, children = state["_parameters"], state["_modules"]
+        if "_fsdp_wrapped_module" in children or "_flat_param" in own or "_flat_param" in state:
             raise TypeError(
                 "grad_stats: FSDP1 flattens parameters, so their own norms are lost; use FSDP2 "
                 "(fully_shard), or log the total that model.clip_grad_norm_() returns"
             )
-        for parameter in state["_parameters"].values():
+        for parameter in own.values():
             if parameter is not None:
                 found[id(parameter)] = parameter
-        modules += state["_modules"].values()
+        if children:
+            modules += children.values()
     return list(found.values())
 
 

@@ -4,7 +4,33 @@ from operator import attrgetter
 
 import torch
 
+_SMALL, _STRIDED = 2048, torch.strided
 _kind_of = attrgetter("dtype", "device", "layout")
+
+
+def paired_norms(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Tables of shape (2, n), gradient norms over parameter norms, in no particular order."""
+    # An accelerator fuses the norms of any shapes. The CPU takes them one by one, so there it is
+    # quicker to stack the small tensors of one shape first.
+    groups: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            continue
+        is_small = gradient.is_cpu and gradient.layout is _STRIDED and gradient.numel() <= _SMALL
+        form = (gradient.shape, gradient.dtype, parameter.dtype) if is_small else None
+        gradients, owners = groups.get(form) or groups.setdefault(form, ([], []))
+        gradients.append(gradient)
+        owners.append(parameter)
+    tables = []
+    for key, (gradients, owners) in groups.items():
+        if key is None or len(owners) < 4:
+            tables.append(norms(gradients + owners).view(2, -1))
+            continue
+        stacked = torch.stack(gradients + owners).reshape(2, len(owners), owners[0].numel())
+        tables.append(
+            torch.linalg.vector_norm(stacked.float() if stacked.itemsize < 4 else stacked, dim=2)
+        )
+    return tables
 
 
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:

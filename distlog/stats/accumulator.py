@@ -5,7 +5,7 @@ float64 and unbounded integers exist whatever the device.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from distlog.job.checks import MAX_KEYS, check_key
 from distlog.stats.parcel import Column, Lane, Parcel
 from distlog.stats.samples import Samples, Snapshot, checked_weight, refuse_capture, take
 from distlog.stats.stat import OPS, Stat, check_same_op
+from distlog.stats.tray import Tray
 
 # Snapshots that may wait on the device before they leave early; 16 elements count as one more.
 CAPACITY = 4096
@@ -23,6 +24,7 @@ CAPACITY = 4096
 _Tensor = torch.Tensor
 _dtype_of = attrgetter("dtype")
 _NUMBERS = (int, float)
+_NO_LANE: tuple[Lane | None, Tray | None] = None, None
 
 
 class Tally(NamedTuple):
@@ -48,6 +50,8 @@ class Accumulator:
     def __init__(self, stats: Mapping[str, Stat] | None = None, *, prefix: str = "") -> None:
         self._folded = dict(stats or {})
         self.ops = {key: stat.op for key, stat in self._folded.items()}
+        # Empty after `tally`, when they may pass to the accumulator that takes this one's place.
+        self.trays: dict[tuple[torch.dtype, streams.Stream | None], Tray] = {}
         self._prefix = prefix
         self._parcels: list[Parcel] = []
         self._empty_lanes()
@@ -56,32 +60,55 @@ class Accumulator:
         self._lanes: list[Lane] = []
         self._open_lanes: dict[tuple[Any, ...], Lane] = {}
         self._room = CAPACITY
-        self._on_device = False
+        self._latest: dict[str, tuple[Lane, Tray]] = {}
+        self._newest_form: dict[str, tuple[Any, ...]] = {}
+        self._on_devices: list[Column] = []
 
     def add(self, key: str, value: Any, weight: Any, op: str) -> None:
-        """The usual case is written out here, because it runs for every key at every step."""
-        kind = type(value)
-        weighs = weight is not None
-        if not weighs or (type(weight) in _NUMBERS and 0 <= weight < math.inf):
-            lane = None
-            if kind is _Tensor and not value.ndim:
-                stream = streams.of(value)
-                lane = self._open_lanes.get(((key,), op, (value.dtype, 0, stream), weighs, None))
-                if lane is not None:
-                    if stream is not None:
-                        refuse_capture(stream, repr(key))
-                    value = value.detach().clone() if value.requires_grad else value.clone()
-            elif kind is float:
-                lane = self._open_lanes.get(((key,), op, True, weighs, None))
-            if lane is not None:
-                lane.values.items.append(value)
-                if lane.weights is not None:
-                    lane.weights.items.append(weight)
-                self._room -= 1
-                if self._room <= 0:
-                    self._send_early()
-                return
-        self._add_each({key: value}, weight, op)
+        """The usual cases are written out here, because they run for every key at every step."""
+        if weight is not None and not (type(weight) in _NUMBERS and 0 <= weight < math.inf):
+            return self._add_each({key: value}, weight, op)
+        if type(value) is _Tensor and not value.ndim:
+            stream = streams.of(value)
+            if stream is not None:
+                refuse_capture(stream, repr(key))
+            lane, tray = self._latest.get(key) or _NO_LANE
+            if not (
+                lane
+                and tray
+                and tray.dtype is value.dtype
+                and tray.stream is stream
+                and lane.op == op
+                and (lane.weights is None) is (weight is None)
+            ):
+                if value.dtype not in _STACKABLE or value.layout != torch.strided:
+                    return self._add_each({key: value}, weight, op)
+                lane, tray = self._tray_lane(key, value, weight is not None, op)
+            position = tray.used
+            if position == len(tray.slots):
+                tray.grow()
+            tray.slots[position].copy_(value.detach() if value.requires_grad else value)
+            tray.used, value = position + 1, position
+        elif type(value) is not float or not (
+            lane := self._open_lanes.get(((key,), op, True, weight is not None, None))
+        ):
+            return self._add_each({key: value}, weight, op)
+        lane.values.items.append(value)
+        if lane.weights is not None:
+            lane.weights.items.append(weight)
+        self._room -= 1
+        return self._send_early() if self._room <= 0 else None
+
+    def _tray_lane(self, key: str, like: torch.Tensor, weighs: bool, op: str) -> tuple[Lane, Tray]:
+        self.ops.update(dict.fromkeys(self._check_keys((key,), op, repr(key)), op))
+        place = (like.dtype, streams.of(like))
+        tray = self.trays.get(place) or self.trays.setdefault(place, Tray(like, place[1]))
+        form = ((key,), op, tray, weighs, None)
+        lane = self._open_lanes.get(form) or self._new_lane(
+            form, Column(None, tray.column), Column(None) if weighs else None
+        )
+        self._latest[key] = lane, tray
+        return lane, tray
 
     def add_many(self, values: Mapping[str, Any], weight: Any, op: str) -> None:
         if type(values) is not dict and not isinstance(values, Mapping):
@@ -137,11 +164,11 @@ class Accumulator:
         if self._room <= 0:
             self._send_early()
 
-    def _check_keys(self, values: Mapping[str, Any], op: str, what: str) -> list[str]:
+    def _check_keys(self, keys: Iterable[str], op: str, what: str) -> list[str]:
         if op not in OPS:
             raise ValueError(f"{what} has the unknown op {op!r}; use one of {', '.join(OPS)}")
         new_keys = []
-        for key in values:
+        for key in keys:
             known = self.ops.get(self._prefix + key) if isinstance(key, str) else None
             if known is not None:
                 check_same_op(key, known, op)
@@ -157,34 +184,38 @@ class Accumulator:
     def _append(self, keys: tuple[str, ...], op: str, samples: Samples) -> None:
         values, weights, scale = samples
         form = (keys, op, _form_of(values), _form_of(weights), scale)
-        lane = self._open_lanes.get(form)
-        if lane is None:
-            if op == "last":
-                # Lanes are folded in the order they were made, so the latest sample of a key
-                # must be in the key's newest lane.
-                self._open_lanes = {
-                    other: kept
-                    for other, kept in self._open_lanes.items()
-                    if kept.op != "last" or set(keys).isdisjoint(other[0])
-                }
-            named = tuple(self._prefix + key for key in keys) if self._prefix else keys
-            weight_column = None if weights is None else self._column(weights)
-            lane = Lane(named, op, scale, self._column(values), weight_column)
-            self._lanes.append(lane)
-            self._open_lanes[form] = lane
+        lane = self._open_lanes.get(form) or self._new_lane(
+            form, self._column(values), None if weights is None else self._column(weights)
+        )
         lane.values.items.append(values)
         if lane.weights is not None:
             lane.weights.items.append(weights)
         self._room -= 1 + (values.numel() // 16 if isinstance(values, _Tensor) else 0)
 
+    def _new_lane(self, form: tuple[Any, ...], values: Column, weights: Column | None) -> Lane:
+        keys, op, _, _, scale = form
+        if op == "last":
+            # Lanes are folded in the order they were made, so the latest sample of a key must be
+            # in the key's newest lane.
+            for key in keys:
+                self._latest.pop(key, None)
+                self._open_lanes.pop(self._newest_form.get(key, ()), None)
+                self._newest_form[key] = form
+        named = tuple(self._prefix + key for key in keys) if self._prefix else keys
+        lane = self._open_lanes[form] = Lane(named, op, scale, values, weights)
+        self._lanes.append(lane)
+        return lane
+
     def _column(self, first: Snapshot) -> Column:
-        stream = streams.of(first) if isinstance(first, _Tensor) else None
-        self._on_device |= stream is not None
-        return Column(stream)
+        column = Column(streams.of(first) if isinstance(first, _Tensor) else None)
+        if column.stream is not None:
+            self._on_devices.append(column)
+        return column
 
     def _send(self) -> None:
         if self._lanes:
-            self._parcels.append(Parcel(self._lanes, on_device=self._on_device))
+            taken = [tray.take() for tray in self.trays.values() if tray.used]
+            self._parcels.append(Parcel(self._lanes, self._on_devices + taken))
             self._empty_lanes()
 
     def _send_early(self) -> None:

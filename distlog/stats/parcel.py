@@ -1,6 +1,5 @@
 """Recorded samples on their way from the device to statistics."""
 
-from itertools import chain
 from typing import Any
 
 import torch
@@ -11,22 +10,33 @@ from distlog.stats.stat import Stat, from_samples, merge_into
 
 
 class Column:
-    """Snapshots of one kind: numbers, or tensors of one dtype and rank, made on one stream."""
+    """Snapshots of one kind: numbers, or tensors of one dtype and rank, made on one stream.
 
-    __slots__ = ("items", "stream")
+    With a `source`, the items are positions in that column instead.
+    """
 
-    def __init__(self, stream: Stream | None) -> None:
+    __slots__ = ("items", "source", "stream")
+
+    def __init__(self, stream: Stream | None, source: "Column | None" = None) -> None:
         self.items: list[Any] = []
         self.stream = stream
-
-    def joined(self) -> torch.Tensor:
-        return torch.cat(self.items) if self.items[0].dim() else torch.stack(self.items)
+        self.source = source
 
     def numbers(self) -> list[float]:
-        if not isinstance(self.items[0], torch.Tensor):
-            return self.items
-        lists: list[Any] = list(map(torch.Tensor.tolist, self.items))
-        return list(chain.from_iterable(lists)) if self.items[0].dim() else lists
+        """Empty if the items never left their device."""
+        if self.source is not None:
+            numbers = self.source.numbers()
+            return numbers and [numbers[position] for position in self.items]
+        items = self.items
+        if items and isinstance(items[0], torch.Tensor):
+            self.items = items = _joined(items).tolist()
+        return items
+
+
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if tensors[0].dim() == 0:
+        return torch.stack(tensors)
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
 
 class Lane:
@@ -54,6 +64,8 @@ class Lane:
     def stats(self) -> list[tuple[str, Stat]]:
         values = self.values.numbers()
         weights = self.weights.numbers() if self.weights else None
+        if not values or weights == []:
+            return []
         found = []
         for index, key in enumerate(self.keys):
             samples = values[index :: len(self.keys)]
@@ -70,20 +82,19 @@ class Lane:
 class Parcel:
     """Lanes that take no more samples. Making one queues one copy for each stream they used."""
 
-    def __init__(self, lanes: list[Lane], *, on_device: bool) -> None:
+    def __init__(self, lanes: list[Lane], on_devices: list[Column]) -> None:
         self._lanes = lanes
         self._downloads: list[tuple[Download, list[Column]]] = []
-        if not on_device:
-            return
         by_stream: dict[Stream, list[Column]] = {}
-        for lane in lanes:
-            for column in (lane.values, lane.weights):
-                if column and column.stream:
-                    by_stream.setdefault(column.stream, []).append(column)
+        for column in on_devices:
+            if column.stream is not None:
+                by_stream.setdefault(column.stream, []).append(column)
         # Each snapshot leaves on the stream that made it, so no stream waits for another.
         for stream, columns in by_stream.items():
             with stream.entered():
-                self._downloads.append((Download(stream, [c.joined() for c in columns]), columns))
+                self._downloads.append(
+                    (Download(stream, [_joined(c.items) for c in columns]), columns)
+                )
             for column in columns:
                 column.items = []
 
@@ -99,5 +110,4 @@ class Parcel:
     def fold_into(self, stats: dict[str, Stat]) -> None:
         """Makes no device call, so any thread may do it. Lanes that never arrived are left out."""
         for lane in self._lanes:
-            if lane.values.items and (lane.weights is None or lane.weights.items):
-                merge_into(stats, lane.stats())
+            merge_into(stats, lane.stats())

@@ -239,6 +239,21 @@ def test_recording_inside_a_compiled_function(tmp_path):
     assert (written(tmp_path), means.compute()) == ({5: 4, 10: 14}, {"loss": 9})
 
 
+def test_single_tensors_of_changing_kinds_over_many_windows(tmp_path):
+    buffer = torch.zeros(())
+    with quiet(tmp_path, every=3000) as log:  # more than fits on the device at once
+        for step in range(1, 6001):
+            with torch.inference_mode(step % 7 == 1):
+                forms = [buffer.fill_(step), torch.tensor(step), float(step)]
+                log.scalar("sum", forms[step // 5 % 3], weight=2 if step % 2 else None, op="sum")
+                log.scalar("last", forms[step // 4 % 3], op="last")
+                if step % 3 == 1:
+                    log.scalars({"last": buffer * 0, "other": buffer}, op="last")
+            log.step()
+    assert written(tmp_path, "sum") == {3000: 6_751_500, 6000: 20_251_500}
+    assert written(tmp_path, "last") == {3000: 3000, 6000: 6000}
+
+
 def test_threads_may_record_at_once(tmp_path):
     with quiet(tmp_path) as log:
 

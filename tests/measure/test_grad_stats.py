@@ -65,6 +65,13 @@ def mixed_model():
     [
         lambda: backward(small_model()),
         mixed_model,
+        lambda: holding(
+            *(
+                (torch.full((3, 2), n).half(), torch.full((3, 2), 6e4 / n).half())
+                for n in range(1, 7)
+            )
+        ),
+        lambda: holding(*((torch.tensor(n + 1j), torch.tensor(2j)) for n in range(5))),
         lambda: holding((torch.ones(100).half(), torch.full((100,), 60000).half())),
         lambda: holding((torch.zeros(2), torch.ones(2)), (torch.ones(2), torch.ones(2))),
         lambda: holding((torch.zeros(2), torch.ones(2))),
