@@ -9,7 +9,7 @@ import torch.distributed as dist
 from distlog.device import streams
 from distlog.job.ranks import local_rank
 
-_TOLERATED_PADDING = 2**20
+_SMALL = 2**20
 
 
 class Received(NamedTuple):
@@ -49,7 +49,7 @@ def exchange(
         return torch.empty(size, dtype=torch.uint8, device=device)
 
     def packed(size: int) -> torch.Tensor:
-        spare = size - sum(map(len, parts))
+        spare = size - sum(part.numel() for part in parts)
         moved = [part if part.device == device else part.to(device) for part in parts]
         return moved[0] if len(moved) == 1 and not spare else torch.cat([*moved, empty(spare)])
 
@@ -61,7 +61,12 @@ def exchange(
         buffer = empty(sum(incoming))
         dist.all_to_all_single(buffer, packed(sizes[own]), incoming, outgoing, group=group)
         return Received(buffer, starts)
-    if width * count > 2 * sum(sizes) + _TOLERATED_PADDING:
+    if device.type == "cpu" and count <= 8 and width * count <= _SMALL:
+        # Sending straight to each rank takes gloo two thirds of the time that its ring does.
+        buffer, copies = empty(sum(sizes)), packed(sizes[own]).repeat(count)
+        dist.all_to_all_single(buffer, copies, sizes, [sizes[own]] * count, group=group)
+        return Received(buffer, starts)
+    if width * count > 2 * sum(sizes) + _SMALL:
         # Padding every rank to the largest batch would cost more memory than the result.
         buffer = empty(sum(sizes))
         buffer.narrow(0, starts[own], sizes[own]).copy_(packed(sizes[own]))

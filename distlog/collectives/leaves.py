@@ -1,5 +1,6 @@
 """One leaf of a gather, as a batch of rows that can cross the process group."""
 
+import functools
 import json
 import numbers
 from typing import Any, NamedTuple
@@ -28,6 +29,11 @@ class Leaf(NamedTuple):
 
 
 def read_leaf(path: str, value: Any, dim: int) -> Leaf:
+    if type(value) is torch.Tensor and dim == 0 and value.layout is torch.strided:
+        # The usual leaf, without the cost of preparing its error messages.
+        if not (value.requires_grad or value.is_nested or value.is_meta or value.is_quantized):
+            shape = value.shape or (1,)
+            return Leaf(value, Form("tensor", _dtype_name(value.dtype), shape, 0, shape[0]), value)
     if value is None:
         return Leaf(None, Form("None", "uint8", (0,), 0, 0), None)
     what = f"gather: {name_leaf(path)}"
@@ -60,7 +66,12 @@ def _numeric(original: Any, kind: str, tensor: torch.Tensor, dim: int, what: str
         raise ValueError(f"{what} has shape {shape}, which has no dim {dim}; gather it separately")
     if tensor.is_meta:
         raise ValueError(f"{what} is on the meta device, so it has no values")
-    return Leaf(original, Form(kind, str(tensor.dtype)[6:], shape, axis, shape[axis]), tensor)
+    return Leaf(original, Form(kind, _dtype_name(tensor.dtype), shape, axis, shape[axis]), tensor)
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _listed(original: Any, items: Any) -> Leaf:

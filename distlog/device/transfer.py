@@ -9,7 +9,9 @@ from distlog.device.streams import Stream
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's elements in row-major order, as flat uint8. A view where possible."""
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    dense = tensor.contiguous()
     # Not view(-1), which leaves a size-1 axis whatever stride it had.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 

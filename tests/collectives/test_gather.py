@@ -1,7 +1,6 @@
 import collections
 import dataclasses
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DistributedSampler
 
 from distlog import gather
+from distlog.collectives import exchange
 from tests.support.ranks import on_ranks
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -53,10 +53,12 @@ def random_tree(rng, size, dim, depth=0):
 
 
 def check_random_trees(rank):
+    small = exchange._SMALL
     for size in (1, 2, 3, 4):
         members = list(range(4 - size, 4))
         group = dist.new_group(members)
         for seed in range(40 if rank in members else 0):
+            exchange._SMALL = small if seed % 2 else 0  # the routes that large batches take
             rng = random.Random(seed)
             torch.manual_seed(seed)
             dim, dst = rng.randint(-3, 2), rng.choice([None, None, *members])
@@ -126,10 +128,11 @@ def check_two_ranks(rank):
         for source in sources:
             same(gather(source), torch.cat([source, source]))
 
-    name = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-    with mock.patch.object(dist, name, wraps=getattr(dist, name)) as crossing:
-        same(gather(sources), [torch.cat([source, source]) for source in sources])
-    assert crossing.call_count == 1
+    for tree in (sources, [*sources, torch.rand(2**18)], [*sources, torch.ones(2**18 + rank)]):
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        got = gather(tree)
+        assert dist.group.WORLD._get_sequence_number_for_group() == before + 1
+        same(got[: len(sources)], [torch.cat([source, source]) for source in sources])
 
 
 @pytest.mark.ranks
