@@ -56,10 +56,17 @@ class Stopwatch:
         self.seconds = 0.0
         self._unread: list[Span] = []
 
+    def add_since(self, start: Mark, counted: bool) -> None:
+        self.count += counted
+        if start.event is None:
+            self.seconds += time.perf_counter() - start.host
+        else:
+            self.add(Span(start, mark(start.device)), counted=False)
+
     def add(self, span: Span, *, counted: bool = True) -> None:
         self.count += counted
         if not span.on_device:
-            self.seconds += span.seconds()
+            self.seconds += span.end.host - span.start.host
             return
         self._unread.append(span)
         if len(self._unread) % 256 == 0:

@@ -73,13 +73,17 @@ def of(tensor: torch.Tensor) -> Stream | None:
     return None if tensor.is_cpu else current(tensor.device)
 
 
-def is_capturing(device: torch.device) -> bool:
-    stream = current(device)
+def is_capturing(device: torch.device | None) -> bool:
+    stream = None if device is None else current(device)
     return stream is not None and stream.is_capturing()
 
 
 def active_device() -> torch.device:
-    """The accelerator that this process already uses, else the CPU. Never opens a context."""
+    return active_accelerator() or torch.device("cpu")
+
+
+def active_accelerator() -> torch.device | None:
+    """The accelerator that this process already uses, if any. Never opens a context."""
     if torch.cuda.is_initialized():
         index = torch.cuda.current_device()
         # A script that never calls set_device leaves this at 0, which is another rank's GPU.
@@ -89,10 +93,9 @@ def active_device() -> torch.device:
             return torch.device("cuda", index)
     elif torch.xpu.is_initialized():
         return torch.device("xpu", torch.xpu.current_device())
-    return _CPU
+    return None
 
 
-_CPU = torch.device("cpu")
 _used_gpus: set[int] = set()
 
 

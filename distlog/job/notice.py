@@ -1,14 +1,29 @@
-"""The last resort for telling the user something."""
+"""Printing from any thread, and the last resort for telling the user something."""
 
 import contextlib
+import os
 import sys
+from typing import TextIO
+
+
+def emit(stream: TextIO, text: str) -> None:
+    """Write and flush, escaping what the stream cannot encode."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    data = text.encode(encoding, "backslashreplace")
+    if stream is sys.__stdout__ or stream is sys.__stderr__:
+        # Past Python's buffer: a DataLoader worker forked while this thread held its lock would
+        # deadlock at its first print, or write the text a second time.
+        while data:
+            data = data[os.write(stream.fileno(), data) :]
+    else:
+        stream.write(data.decode(encoding))
+        stream.flush()
 
 
 def notice(text: str) -> None:
     """Print to stderr. Unlike `warnings.warn`, no filter can turn this into an exception."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"distlog: {text}\n")
-        sys.stderr.flush()
+        emit(sys.stderr, f"distlog: {text}\n")
 
 
 def describe(error: BaseException) -> str:

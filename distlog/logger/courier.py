@@ -15,14 +15,13 @@ from distlog.logger.options import Options
 from distlog.logger.post import Post
 from distlog.logger.rank_log import RankLog
 from distlog.logger.recorder import Recorder
-from distlog.logger.routes import Route
+from distlog.logger.routes.mailbox import TICK
+from distlog.logger.routes.route import Route
 from distlog.logger.window import Window
 from distlog.logger.worker import Worker
 from distlog.run.codec import LEVELS
 from distlog.run.records import Alert, Message
 from distlog.run.secrets import mask_text
-
-TICK = 0.2
 
 
 class Courier:

@@ -1,7 +1,7 @@
 """From every rank's window to one row. A function of plain data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -52,23 +52,16 @@ def merge(
     windows: Windows, *, with_rates: bool, pause: Callable[[], None] = lambda: None
 ) -> Merged:
     """`pause` is called between keys, so that a large merge can let go of the GIL."""
-    columns: dict[tuple[bool, str], list[_Slice]] = {}
-    for schema, (ranks, data) in windows.groups.items():
-        table = np.frombuffer(b"".join(data)).reshape(len(ranks), 2, len(schema.columns))
-        for place, (key, op, kind) in enumerate(schema.columns):
-            piece = _Slice(op, kind, ranks, table[:, :, place])
-            columns.setdefault((op not in OPS, key), []).append(piece)
-        pause()
     merged = Merged({}, {}, {}, {})
     automatic: dict[str, float] = {}
-    for (is_automatic, key), pieces in columns.items():
+    for key, pieces in _by_key(windows, pause):
         pause()
         op = pieces[0].op
         ranks, totals, weights = _read(pieces)
         if any(piece.op != op for piece in pieces):
             held = sorted((rank, piece.op) for piece in pieces for rank in piece.ranks)
             merged.conflicts[key] = sorted(ranks), str(contrast(held))
-        elif is_automatic:
+        elif op not in OPS:
             if with_rates or op not in (RATE, SHARE):
                 per_rank = [total / weight for total, weight in zip(totals, weights, strict=True)]
                 automatic |= _automatic(key, op, ranks, per_rank)
@@ -85,6 +78,24 @@ def merge(
     for key, value in automatic.items():
         merged.values.setdefault(key, value)  # the caller's own key of that name wins
     return merged
+
+
+def _by_key(windows: Windows, pause: Callable[[], None]) -> Iterator[tuple[str, list[_Slice]]]:
+    """One key at a time, so that many keys do not pile up objects for the garbage collector."""
+    groups = []
+    places: dict[tuple[bool, str], dict[int, int]] = {}
+    for number, (schema, (ranks, data)) in enumerate(windows.groups.items()):
+        table = np.frombuffer(b"".join(data)).reshape(len(ranks), 2, len(schema.columns))
+        groups.append((schema.columns, ranks, table))
+        for place, (key, op, _) in enumerate(schema.columns):
+            places.setdefault((op in OPS, key), {})[number] = place
+        pause()
+    for (_, key), place_in_group in places.items():
+        pieces = []
+        for number, place in place_in_group.items():
+            columns, ranks, table = groups[number]
+            pieces.append(_Slice(*columns[place][1:], ranks, table[:, :, place]))
+        yield key, pieces
 
 
 def _read(pieces: list[_Slice]) -> tuple[list[int], list[float], list[float]]:

@@ -33,6 +33,8 @@ class Publisher:
         progress: Callable[[], Progress],
     ) -> None:
         self._post, self._timeout = post, options.timeout
+        self._own_progress = progress
+        self._start_step: int | None = None
         path = options.directory
         facts: dict[str, Any] = {"start_step": progress().start_step, "hosts": []}
         facts |= {"total_steps": options.total_steps, "world_size": world_size}
@@ -47,7 +49,7 @@ class Publisher:
             world_size=world_size,
             total_steps=options.total_steps,
             last_step=directory.last_step,
-            progress=progress,
+            progress=self._progress,
         )
         self._disk = Worker("run directory", directory, self.info, self._failed)
         self._sinks = [
@@ -62,6 +64,12 @@ class Publisher:
     def note(self, **facts: Any) -> None:
         """Update this attempt's entry in run.json."""
         self._for_disk.append(facts)
+
+    def note_training_from(self, start_step: int) -> None:
+        """Settled by the first training row, since the writer itself may never take a step."""
+        if self._start_step is None:
+            self._start_step = start_step
+            self.note(start_step=start_step)
 
     def publish(self, record: Record, *, disk_only: bool = False) -> None:
         self._for_disk.append(record)
@@ -121,6 +129,10 @@ class Publisher:
             for worker, count in lost.items()
             if count or not worker.is_done
         ]
+
+    def _progress(self) -> Progress:
+        own, start = self._own_progress(), self._start_step
+        return own if start is None else dataclasses.replace(own, start_step=start)
 
     def _in_step_order(self, row: Row) -> Row:
         """A copy for sinks, without the keys that they have already had at a later step."""

@@ -5,7 +5,7 @@ import threading
 import time
 from pathlib import Path
 
-from distlog.logger.outbox import Welcome
+from distlog.logger.routes.outbox import Welcome
 from distlog.run import manifest
 from distlog.run.appender import Appender
 from distlog.run.records import Alert, Message

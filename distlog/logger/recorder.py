@@ -16,7 +16,7 @@ from distlog.logger.window import DATA_WAIT, Name, Window
 from distlog.loop.every import Every, next_due
 from distlog.run.records import Progress
 from distlog.stats.accumulator import Accumulator
-from distlog.stats.samples import Snapshot, checked_weight
+from distlog.stats.samples import LARGEST_INT, Snapshot, checked_weight
 
 
 class Position(NamedTuple):
@@ -50,7 +50,7 @@ class Recorder:
         self._previous_keys: tuple[Iterable[str], Iterable[str]] = (), ()
         self._in_flight: deque[Window] = deque()
         self._position = (0, "", -1)
-        self.device = torch.device("cpu")
+        self.device: torch.device | None = None  # None until the process uses an accelerator
         self._saw_step_begin = False
         self._paused = Stopwatch()
 
@@ -84,18 +84,21 @@ class Recorder:
         self.collect()
 
     def now(self) -> Mark:
-        if self.device.type == "cpu":
-            self.device = streams.active_device()
+        if self.device is None:
+            self.device = streams.active_accelerator()
         return mark(self.device)
 
     def begin_timing(self, *, host: bool) -> Mark:
-        if not self.phase and not self.has_stepped and not self._training.values.ops:
-            self._saw_step_begin = True
+        if self.has_stepped:  # each step looks for an accelerator, which is often enough
+            return mark(None if host else self.device)
+        self._saw_step_begin |= not self.phase and not self._training.values.ops
         return mark(None) if host else self.now()
 
     def end_timing(self, name: str, start: Mark, *, counted: bool = True) -> None:
-        if not streams.is_capturing(self.device):  # a capture runs nothing, so it has no time
-            self.window.add_time(name, Span(start, mark(start.device)), counted)
+        # A capture runs nothing, so it has no time.
+        if self.device is None or not streams.is_capturing(self.device):
+            window = self.window
+            (window.timers.get(name) or window.new_timer(name)).add_since(start, counted)
 
     def step(self, to: int | None, counts: dict[str, Any], *, hold: bool = False) -> None:
         """With `hold`, values keep counting toward the new step until a later one begins."""
@@ -107,8 +110,10 @@ class Recorder:
                 f"step(to={target}) goes back from step {self.count}; to resume from an earlier "
                 "step, pass start_step= or call load_state_dict() on a new Logger"
             )
-        amounts = {unit: _amount(unit, n) for unit, n in counts.items() if n is not None}
-        if streams.is_capturing(self.device):
+        for unit, amount in counts.items():
+            if amount is not None and not (type(amount) is int and 0 <= amount < LARGEST_INT):
+                counts[unit] = _checked_amount(unit, amount)
+        if self.device is not None and streams.is_capturing(self.device):
             raise RuntimeError("step() during CUDA graph capture; call it after each replay")
         previous = self.count
         if self._start_step is None:
@@ -123,8 +128,11 @@ class Recorder:
         # clock missed part of the first step. It is then timed only if the window has no other.
         timed = self.has_stepped or self._saw_step_begin or (closes and window.began is not None)
         if timed:
-            for unit, amount in amounts.items():
-                window.values.add_count(f"_{unit}", amount)
+            for unit, amount in counts.items():
+                if type(amount) in (int, float):
+                    window.counts[unit] = window.counts.get(unit, 0) + amount
+                elif amount is not None:
+                    window.values.add_count(f"_{unit}", amount)
             window.timed_steps += target - previous
             if self._paused.count:
                 window.pauses.append(self._paused)
@@ -199,9 +207,9 @@ class Recorder:
         self.window = self._training = Window()
         self._training.began, self._training.values.trays = window.ended, window.values.trays
         self._previous_keys = window.values.ops, window.timers
-        window.is_on_host = self.device.type not in ("cuda", "xpu")
+        window.is_on_host = self.device is None or self.device.type not in ("cuda", "xpu")
         if not window.is_on_host:
-            self.device = streams.active_device()
+            self.device = streams.active_accelerator()
             with contextlib.suppress(RuntimeError):  # a pluggable allocator keeps no statistics
                 window.peak_bytes = peak_memory(self.device)
         self._send(window, self.count, "")
@@ -220,9 +228,7 @@ class Recorder:
             self._position = (self.count, self.phase, -1)
 
 
-def _amount(unit: str, given: Any) -> Snapshot:
-    if type(given) is int and 0 <= given < 2**900:
-        return given
+def _checked_amount(unit: str, given: Any) -> Snapshot:
     amount = checked_weight(given, f"step: {unit}")
     assert amount is not None
     if isinstance(amount, torch.Tensor) and amount.numel() != 1:

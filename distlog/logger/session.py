@@ -28,7 +28,9 @@ from distlog.logger.options import Options
 from distlog.logger.post import Post
 from distlog.logger.rank_log import RankLog
 from distlog.logger.recorder import Recorder
-from distlog.logger.routes import Nowhere, Route, ToSelf, ToWriter
+from distlog.logger.routes.route import Nowhere, Route
+from distlog.logger.routes.to_self import ToSelf
+from distlog.logger.routes.to_writer import ToWriter
 from distlog.logger.studio import Studio
 from distlog.media.draft import Draft
 from distlog.run.codec import LEVELS

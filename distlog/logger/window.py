@@ -30,6 +30,7 @@ class Window:
         self.values = Accumulator(prefix=self.prefix)
         self.timers: dict[str, Stopwatch] = {}
         self.steps = 0
+        self.counts: dict[str, float] = {}  # those on a device are in `values`, as "_unit"
         # The span that `timed_steps` took, and the phases inside it.
         self.timed_steps = 0
         self.began: Mark | None = None
@@ -40,12 +41,10 @@ class Window:
         # Recorded after the last step(), these would overwrite that step's row.
         self.for_next_step: set[str] = set()
 
-    def add_time(self, name: str, span: Span, counted: bool) -> None:
-        if name not in self.timers:
-            if len(self.timers) >= MAX_KEYS:
-                raise ValueError(f"timer {name!r} is past the limit of {MAX_KEYS:,} in a window")
-            self.timers[name] = Stopwatch()
-        self.timers[name].add(span, counted=counted)
+    def new_timer(self, name: str) -> Stopwatch:
+        if len(self.timers) >= MAX_KEYS:
+            raise ValueError(f"timer {name!r} is past the limit of {MAX_KEYS:,} in a window")
+        return self.timers.setdefault(name, Stopwatch())
 
     def seal(self, name: Name, start_step: int) -> None:
         self.name, self.start_step = name, start_step
@@ -72,7 +71,10 @@ class Window:
 
     def _entries(self, peak_flops: float | None, host_peak: int) -> Entries:
         stats = self._tally.stats()
-        counts = {key: stats.pop(key).total for key in list(stats) if key.startswith("_")}
+        counts = dict(self.counts)
+        for unit in ("samples", "tokens", "flops"):
+            if on_device := stats.pop(f"_{unit}", None):
+                counts[unit] = counts.get(unit, 0) + on_device.total
         entries = list(stats.items())
         # In the order of the step, which is how a straggler is told from those that wait for it.
         for name in sorted(self.timers, key=lambda name: name != DATA_WAIT):
@@ -85,10 +87,10 @@ class Window:
         elif self.timed_steps and seconds > 0:
             entries.append(("time/step", Stat(TIME, seconds, self.timed_steps)))
             for unit in ("samples", "tokens"):
-                if f"_{unit}" in counts:
-                    entries.append((f"rate/{unit}", Stat(RATE, counts[f"_{unit}"], seconds)))
-            if peak_flops and "_flops" in counts:
-                entries.append(("rate/mfu", Stat(SHARE, counts["_flops"] / peak_flops, seconds)))
+                if unit in counts:
+                    entries.append((f"rate/{unit}", Stat(RATE, counts[unit], seconds)))
+            if peak_flops and "flops" in counts:
+                entries.append(("rate/mfu", Stat(SHARE, counts["flops"] / peak_flops, seconds)))
         peak = host_peak if self.is_on_host else self.peak_bytes
         if self.steps and peak is not None:
             entries.append(("memory/peak_mib", Stat(PEAK, peak / 2**20, 1)))

@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 
 from distlog.job.notice import describe
 from distlog.job.ranks import name_ranks
-from distlog.logger import mailbox, wire
+from distlog.logger import wire
 from distlog.logger.collator import Collator, Ready
 from distlog.logger.health.non_finite import NonFiniteWatch
 from distlog.logger.health.stalls import StallWatch
 from distlog.logger.health.stragglers import StragglerWatch
-from distlog.logger.inbox import Batch
 from distlog.logger.merge import merge
 from distlog.logger.options import Options
 from distlog.logger.post import Post
 from distlog.logger.publisher import Publisher
 from distlog.logger.recorder import Position
+from distlog.logger.routes import mailbox
+from distlog.logger.routes.inbox import Batch
 from distlog.run.records import Row
 
 
@@ -36,7 +37,6 @@ class Writer:
         self._timeout = options.timeout
         lag = mailbox.heartbeat_interval(len(ranks)) + 2 * mailbox.poll_interval(len(ranks))
         self.collator = Collator(ranks, options.timeout, max(options.timeout, 2 * lag))
-        self.start_step: int | None = None
         self._hosts: dict[int, str] = {}
         self._hosts_changed = False
         self._non_finite = NonFiniteWatch()
@@ -100,9 +100,8 @@ class Writer:
     def _write(self, ready: Ready) -> None:
         step, phase, _ = ready.name
         merged = merge(ready.windows, with_rates=ready.complete, pause=self._pause)
-        if not phase and self.start_step is None and step > ready.start_step:
-            self.start_step = ready.start_step
-            self._publisher.note(start_step=ready.start_step)
+        if not phase and step > ready.start_step:
+            self._publisher.note_training_from(ready.start_step)
         if merged.values:
             attempt, senders = self._publisher.info.attempt, len(ready.windows.senders)
             row = Row(step, merged.values, phase or None, time.time(), attempt, senders)

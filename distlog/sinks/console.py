@@ -5,6 +5,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, TextIO
 
+from distlog.job.notice import emit
 from distlog.run.records import Alert, Message, Record, Row, RunInfo, Text
 from distlog.sinks.formatting import clock, number, one_line, printable
 
@@ -83,7 +84,4 @@ class Console:
             self._terminal.show_text(printable(text), level)
             return
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
-        encoding = getattr(self._target, "encoding", None) or "utf-8"
-        line = f"{stamp} {printable(text)}\n".encode(encoding, "backslashreplace").decode(encoding)
-        self._target.write(line)
-        self._target.flush()
+        emit(self._target, f"{stamp} {printable(text)}\n")

@@ -16,6 +16,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from distlog.job.notice import emit
 from distlog.job.threads import start_thread
 from distlog.run.records import Progress, Row, RunInfo
 from distlog.sinks.formatting import clock, is_timing, number, one_line, seconds
@@ -79,11 +80,7 @@ class Terminal:
             for line in (*lines, Text(), status):
                 self._rich.print(line, soft_wrap=True)
         text = drawn.get() if closing else drawn.get().removesuffix("\n") + _CURSOR_UP
-        encoding = self._rich.encoding
-        self._stream.write(
-            _ERASE_BELOW + text.encode(encoding, "backslashreplace").decode(encoding)
-        )
-        self._stream.flush()
+        emit(self._stream, _ERASE_BELOW + text)
 
     def _status(self, progress: Progress, closing: bool) -> Text:
         total, left = self._info.total_steps, progress.seconds_left

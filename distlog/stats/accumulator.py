@@ -118,15 +118,19 @@ class Accumulator:
             if row is not None:
                 keys, stream = tuple(values), streams.of(row)
                 form = (keys, op, (row.dtype, 1, stream), weight is not None, None)
-                if (lane := self._open_lanes.get(form)) is not None:
-                    refuse_capture(stream, "a value")
-                    lane.values.items.append(row)
-                    if lane.weights is not None:
-                        lane.weights.items.append(weight)
-                    self._room -= 1 + len(keys) // 16
-                    if self._room <= 0:
-                        self._send_early()
-                    return
+                if stream is not None:
+                    refuse_capture(stream, repr(keys[0]))
+                if (lane := self._open_lanes.get(form)) is None:
+                    self.ops.update(dict.fromkeys(self._check_keys(keys, op, repr(keys[0])), op))
+                    weights = None if weight is None else Column(None)
+                    lane = self._new_lane(form, self._column(row), weights)
+                lane.values.items.append(row)
+                if lane.weights is not None:
+                    lane.weights.items.append(weight)
+                self._room -= 1 + len(keys) // 16
+                if self._room <= 0:
+                    self._send_early()
+                return
         self._add_each(values, weight, op)
 
     def _add_each(self, values: Mapping[str, Any], weight: Any, op: str) -> None:
@@ -157,10 +161,9 @@ class Accumulator:
         if self._room <= 0:
             self._send_early()
 
-    def add_count(self, reserved_key: str, count: Snapshot) -> None:
+    def add_count(self, reserved_key: str, count: torch.Tensor) -> None:
         """Add to a sum of distlog's own, which shares the copy that carries the caller's values."""
-        count = count.reshape(()).clone() if isinstance(count, _Tensor) else count
-        self._append((reserved_key,), "sum", Samples(count, None))
+        self._append((reserved_key,), "sum", Samples(count.reshape(()).clone(), None))
         if self._room <= 0:
             self._send_early()
 

@@ -1,5 +1,6 @@
 """Recorded samples on their way from the device to statistics."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -61,12 +62,11 @@ class Lane:
         self.values = values
         self.weights = weights
 
-    def stats(self) -> list[tuple[str, Stat]]:
+    def stats(self) -> Iterator[tuple[str, Stat]]:
         values = self.values.numbers()
         weights = self.weights.numbers() if self.weights else None
         if not values or weights == []:
-            return []
-        found = []
+            return
         for index, key in enumerate(self.keys):
             samples = values[index :: len(self.keys)]
             if self.scale is not None:
@@ -75,8 +75,7 @@ class Lane:
             else:
                 stat = from_samples(self.op, samples, weights)
             if stat is not None:
-                found.append((key, stat))
-        return found
+                yield key, stat
 
 
 class Parcel:

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 import distlog
-from distlog.logger import mailbox, wire
+from distlog.logger import wire
 from distlog.logger.recorder import Position
+from distlog.logger.routes import mailbox
 from distlog.logger.window import TIME, Name
 from distlog.stats.stat import Stat
 from scripts.bench.turns import default_sinks, say

@@ -46,28 +46,29 @@ def threads_cpu():
 
 def with_distlog(loop, directory, shares):
     """A new Logger for each turn, so that none of its threads runs in the others' turns."""
-    working = 0
-
-    def work(function, *args):
-        nonlocal working
-        began = time.perf_counter()
-        result = function(*args)
-        working += time.perf_counter() - began
-        return result
+    in_calls, rows = 0, len(loop.batch)
 
     def step():
+        nonlocal in_calls
+        times = [time.thread_time()]
         with log.timer("forward"):
-            loss, values = work(loop.forward)
+            times.append(time.thread_time())
+            loss, values = loop.forward()
+            times.append(time.thread_time())
         with log.timer("backward"):
-            work(loop.backward, loss)
-        log.scalars(values, weight=len(loop.batch))
-        log.step(samples=len(loop.batch))
+            times.append(time.thread_time())
+            loop.backward(loss)
+            times.append(time.thread_time())
+        log.scalars(values, weight=rows)
+        log.step(samples=rows)
+        times.append(time.thread_time())
+        in_calls += sum(times[1::2]) - sum(times[::2])
 
     with distlog.Logger(directory, every=EVERY, sinks=default_sinks()) as log:
         repeated(step, WARM_UP)()
-        working, before = 0, threads_cpu()
+        in_calls, before = 0, threads_cpu()
         per_step = repeated(step, STEPS)()
-        shares.append((per_step * STEPS / working - 1, (threads_cpu() - before) / working))
+        shares.append([cpu / (per_step * STEPS) for cpu in (in_calls, threads_cpu() - before)])
     return per_step
 
 
@@ -109,6 +110,6 @@ def main(scratch):
     results = take_turns(contestants, rounds=25)
     compare("a DDP step with 20 scalars and two timers", results, overhead=["no logging"])
     calls, threads = map(statistics.median, zip(*shares[1:], strict=True))
-    say(f"    counted directly on the writer: {calls:.2%} in calls, {threads:.2%} in its threads")
+    say(f"    the writer's CPU over the step: {calls:.2%} in calls, {threads:.2%} in its threads")
     if peer in results:
         compare(f"the same with {peer}", results, own=peer, overhead=["no logging"])

@@ -19,8 +19,9 @@ import torch.distributed as dist
 import distlog
 from distlog import sinks
 from distlog.job.store import group_store
-from distlog.logger import mailbox, outbox, worker
+from distlog.logger import worker
 from distlog.logger.recorder import Position
+from distlog.logger.routes import mailbox, outbox
 from distlog.run import manifest
 from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.ranks import Job, on_ranks, until

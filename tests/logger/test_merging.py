@@ -7,10 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distlog.logger import collator, mailbox, wire
+from distlog.logger import collator, wire
 from distlog.logger.collator import Collator
 from distlog.logger.merge import merge
 from distlog.logger.recorder import Position
+from distlog.logger.routes import mailbox
 from distlog.logger.window import PEAK, RATE, TIME, Name
 from distlog.stats.accumulator import Accumulator
 from distlog.stats.stat import Stat

@@ -78,7 +78,7 @@ class FakeDevice:
         self.waits = 0
         self.capturing = False
         monkeypatch.setattr(streams, "of", lambda tensor: self.stream)
-        monkeypatch.setattr(streams, "active_device", lambda: FakeStream.device)
+        monkeypatch.setattr(streams, "active_accelerator", lambda: FakeStream.device)
         monkeypatch.setattr(streams, "current", lambda d: None if d.type == "cpu" else self.stream)
 
     def called(self):

@@ -13,6 +13,9 @@ from typing import NamedTuple
 
 from distlog.logger.recorder import Position
 
+# A window waits one tick for its courier and one for the writer's poll, which leaves time to be on
+# disk within a second. Waking a thread costs more than its work does, so no tick is shorter.
+TICK = 0.35
 FRAME_BYTES = 2**16
 BOX_BYTES = 4 * 2**20  # the store's limit is 8 MiB
 WELCOME_KEY, LEFT_KEY = "welcome", "left"
@@ -93,13 +96,13 @@ def unpack_receipt(data: bytes, nonce: bytes) -> tuple[int, bool] | None:
 
 def poll_interval(ranks: int) -> float:
     """Reading every box costs in proportion to the ranks, so large jobs do it less often."""
-    return max(0.2, ranks / 4000)
+    return max(TICK, ranks / 4000)
 
 
 def heartbeat_interval(ranks: int) -> float:
-    return max(1.0, 4 * poll_interval(ranks))
+    return max(1.0, ranks / 1000)
 
 
 def hurried(interval: float) -> float:
     """The pause while closing, or while a large message is crossing."""
-    return interval / 20
+    return interval / 35

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from distlog.job.store import Store, peek
-from distlog.logger import mailbox, wire
-from distlog.logger.link import Link
+from distlog.logger import wire
 from distlog.logger.recorder import Position
+from distlog.logger.routes import mailbox
+from distlog.logger.routes.link import Link
 
 MOST_QUEUED = 32 * 2**20
 _FRAME_COST = 200  # bytes of Python objects
@@ -45,7 +46,7 @@ class Outbox:
         self._unconfirmed: deque[_Unconfirmed] = deque()
         self._is_media: deque[bool] = deque()
         self._queued_bytes = [0, 0]  # of other messages, and of media
-        self._confirmed = self._serial = 0
+        self._confirmed = self._announced = self._serial = 0
         self._position = Position()
         self._closing = False
         self._answered = self._posted = -math.inf
@@ -74,6 +75,10 @@ class Outbox:
         """Call after sending every window that `position` has passed."""
         with self._lock:
             self._position, self._closing = position, closing
+            queued = self._confirmed + len(self._frames)
+        if queued > self._announced:
+            self._announced = queued
+            self.link.wake()
 
     def overdue(self, before: float) -> list[bytes]:
         """Unconfirmed messages, once each, if the writer has been silent since `before`.
@@ -122,8 +127,11 @@ class Outbox:
             box = mailbox.pack_box(self._nonce, self._serial, state, position, first, frames)
             store.set(box_key, box)
             self._content, self._posted = content, now
-        hurry = self._closing or (is_listening and state == mailbox.BEHIND)
-        return mailbox.hurried(self.interval) if hurry else self.interval
+        if self._closing or (is_listening and state == mailbox.BEHIND):
+            return mailbox.hurried(self.interval)
+        if self.welcome is None or state == mailbox.BEHIND:
+            return self.interval
+        return self._posted + self._heartbeat - now  # or until `report` has news
 
     def _take_receipt(self, store: Store, received: int, now: float) -> None:
         with self._lock:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from distlog.job.store import Store
-from distlog.logger import mailbox, wire
-from distlog.logger.link import Link
-from distlog.logger.outbox import Welcome
+from distlog.logger import wire
+from distlog.logger.routes import mailbox
+from distlog.logger.routes.link import Link
+from distlog.logger.routes.outbox import Welcome
 
 _BATCH = 128  # boxes per store call, which is also how long this thread keeps the GIL
 _MOST_UNREAD = 64 * 2**20
