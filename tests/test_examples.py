@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import distlog
 from tests.support.logs import quiet, written
 from tests.support.pictures import pixels
-from tests.support.ranks import ROOT, on_ranks, run, torchrun
+from tests.support.ranks import ROOT, needs_fsdp2_on_cpu, on_ranks, run, torchrun
 
 pytestmark = pytest.mark.ranks
 EXAMPLES = ROOT / "examples"
@@ -47,6 +47,7 @@ def test_distributed_eval():
     assert gathered == alone > 0.5
 
 
+@needs_fsdp2_on_cpu
 def test_fsdp_language_model(tmp_path):
     run([*torchrun(2), EXAMPLES / "fsdp_language_model.py", "--out", tmp_path, "--steps", "20"])
     first, last = (row.values for row in distlog.read(tmp_path).rows)

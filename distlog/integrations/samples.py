@@ -94,17 +94,24 @@ class SampleLogger:
                 self._log_item(prefix + key, item, is_video=hook == "log_videos")
         return True
 
-    def on_after_setup(self, module: torch.nn.Module) -> None:
+    # Older Fabric passes a hook all of its caller's arguments, whatever the signature.
+    def on_after_setup(self, module: torch.nn.Module, **unused: Any) -> None:
         """Fabric calls this, so that the hooks below need no `model=`. Local; never waits."""
         if self._model is None and any(hasattr(module, hook) for hook in _HOOKS):
             self._model = module
 
-    def on_train_batch_end(self, batch: Any, model: torch.nn.Module | None = None) -> None:
+    def on_train_batch_end(
+        self, batch: Any, model: torch.nn.Module | None = None, **unused: Any
+    ) -> None:
         """For `fabric.call`: sample if `global_step` is due. Local, as is calling this object."""
         self(self._chosen(model), batch)
 
     def on_validation_batch_end(
-        self, batch: Any, model: torch.nn.Module | None = None, batch_idx: int | None = None
+        self,
+        batch: Any,
+        model: torch.nn.Module | None = None,
+        batch_idx: int | None = None,
+        **unused: Any,
     ) -> None:
         """For `fabric.call`: sample if `batch_idx`, or else `global_step`, is due. Local too."""
         self(self._chosen(model), batch, split="val", index=batch_idx)

@@ -69,5 +69,6 @@ def test_sample_logger_as_a_callback(tmp_path, package):
             fabric.call("on_train_batch_end", batch=batch, batch_idx=index)
         for index in range(3):
             fabric.call("on_validation_batch_end", model=model, batch=batch, batch_idx=index)
+        samples.on_train_batch_end(batch=batch, outputs=None)  # as Fabric 2.4 would call it
     run = distlog.read(tmp_path)
     assert (list(run.media("train/x")), len(run.media("val/x")[4])) == ([2, 4], 1)

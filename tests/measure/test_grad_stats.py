@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distlog
-from tests.support.ranks import on_ranks, raised
+from tests.support.ranks import needs_fsdp2_on_cpu, on_ranks, raised
 
 
 def numbers(model):
@@ -88,14 +88,17 @@ def test_no_gradients_and_broken_gradients():
     assert all(map(math.isnan, numbers(holding(good, broken, copy.deepcopy(good))).values()))
 
 
-def sharded_cases(rank):
+def meshes():
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-    line = init_device_mesh("cpu", (4,))
     square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
-    found = {}
+    return init_device_mesh("cpu", (4,)), square
+
+
+def fsdp2_cases(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    (line, square), found = meshes(), {}
     for name, mesh in (("fsdp", line), ("hsdp", square), ("pipeline stage", square["inner"])):
         model = fully_shard(small_model(), mesh=mesh)
         found[f"{name}, before backward"] = numbers(model)
@@ -103,6 +106,24 @@ def sharded_cases(rank):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
             found[name] = numbers(model)
         found[f"{name}, collectives"] = all_reduce.call_count
+    return found
+
+
+@pytest.mark.ranks
+@needs_fsdp2_on_cpu
+def test_fsdp2_matches_one_process():
+    expected = pytest.approx(reference(backward(small_model())), rel=1e-5)
+    for found in on_ranks(4, fsdp2_cases):
+        for name in ("fsdp", "hsdp", "pipeline stage"):
+            assert found[name] == expected
+            assert (found[f"{name}, before backward"], found[f"{name}, collectives"]) == ({}, 1)
+
+
+def sharded_cases(rank):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+    (line, square), found = meshes(), {}
     found["ddp"] = numbers(backward(nn.parallel.DistributedDataParallel(small_model())))
 
     def placed(mesh, *placements):
@@ -131,13 +152,10 @@ def sharded_cases(rank):
 
 
 @pytest.mark.ranks
-def test_sharded_models_match_one_process():
+def test_ddp_and_any_placement_match_one_process():
     expected = pytest.approx(reference(backward(small_model())), rel=1e-5)
     for found in on_ranks(4, sharded_cases):
         assert found["ddp"] == expected
-        for name in ("fsdp", "hsdp", "pipeline stage"):
-            assert found[name] == expected
-            assert (found[f"{name}, before backward"], found[f"{name}, collectives"]) == ({}, 1)
         extremes = [
             found["placements"][f"grad_{key}"] for key in ("norm/min", "norm/max", "ratio/mean")
         ]

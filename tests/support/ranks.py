@@ -12,6 +12,8 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
+import torch
 import torch.distributed as dist
 
 ROOT = Path(__file__).parents[2]
@@ -19,6 +21,10 @@ TIMEOUT = 120
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["distlog.sinks.event_file", "pytest", "torch._dynamo", "einops"])
+
+needs_fsdp2_on_cpu = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch runs FSDP2 only on a GPU"
+)
 
 
 def until(condition, timeout=60):

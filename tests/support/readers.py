@@ -48,7 +48,12 @@ class WandbRun:
         from wandb.proto.wandb_internal_pb2 import Record
 
         self.files = path.parent / "files"
-        self.records = [Record.FromString(payload) for payload in _payloads(path.read_bytes())]
+
+        def is_finished():  # W&B's own process may still be writing after finish() has returned
+            self.records = [Record.FromString(payload) for payload in _payloads(path.read_bytes())]
+            return self.of_type("exit")
+
+        until(is_finished)
         self.id = self.of_type("run")[0].run_id
         self.history = [_row(history.item) for history in self.of_type("history")]
         updates = [self.of_type("run")[0].config, *self.of_type("config")]
@@ -77,7 +82,7 @@ def _payloads(data):
         _, size, kind = struct.unpack_from("<IHB", data, at)
         payload += data[at + 7 : at + 7 + size]
         at += 7 + size
-        if kind in (1, 4):
+        if kind in (1, 4) and at <= len(data):
             yield payload
             payload = b""
 
