@@ -63,7 +63,9 @@ def _heading(run: Run) -> Iterator[str]:
     training = own or [row for row in run.rows if row.phase is None]
     step, total = training[-1].step if training else attempt["start_step"], attempt["total_steps"]
     yield f"{one_line(str(run.directory))}: {one_line(run.status)}"
-    facts = [f"step {step:,}" + (f" of {total:,} ({100 * step // total}%)" if total else "")]
+    facts = [
+        f"step {step:,}" + (f" of {total:,} ({min(100 * step // total, 100)}%)" if total else "")
+    ]
     if run.status == "running" and total and len(own) > 1:
         pace = (own[-1].time - own[0].time) / (own[-1].step - own[0].step)
         facts.append(f"{clock(max(total - step, 0) * max(pace, 0))} left")

@@ -66,7 +66,7 @@ class Collator:
             if row is None:
                 if name.phase in self._forgotten and name <= self._forgotten[name.phase]:
                     return False
-                row = self._open[name] = _Row(now, window.start_step)
+                row = self._open[name] = _Row(now, window.start.step)
                 heapq.heappush(self._queues.setdefault(name.phase, []), name)
             row.windows.add(rank, window)
         # A late rank has caught up once waiting for it would have paid off with time to spare.
@@ -86,6 +86,9 @@ class Collator:
 
     def give_up_on(self, ranks: Iterable[int]) -> None:
         self.late.update(ranks)
+
+    def has_stepped(self, rank: int) -> bool:
+        return self._floor[rank] > 0
 
     def is_alive(self, rank: int, now: float) -> bool:
         return now - self.heard[rank] < self._silence

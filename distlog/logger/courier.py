@@ -92,7 +92,7 @@ class Courier:
             if isinstance(item, Window):
                 host_peak = host_peak or peak_memory("cpu")
                 for name, entries in item.by_row(self._options.peak_flops, host_peak):
-                    self._route.send(wire.pack_window(name, item.start_step, entries))
+                    self._route.send(wire.pack_window(name, item.start, entries))
                 continue
             if isinstance(item, Message):
                 item = dataclasses.replace(item, rank=self._post.rank)

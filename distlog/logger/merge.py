@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from distlog.collectives.rollcall import contrast
-from distlog.logger.window import PEAK, RATE, SHARE, TIME
+from distlog.logger.automatic import Automatic, Measure, summarise
 from distlog.logger.wire import PackedWindow, Schema
-from distlog.stats.stat import OPS, add_up, combine
+from distlog.stats.stat import OPS, combine
 
 
 class Windows:
@@ -36,7 +36,7 @@ class Merged(NamedTuple):
     values: dict[str, float]
     non_finite: dict[str, list[int]]  # the ranks that it came from
     conflicts: dict[str, tuple[list[int], str]]  # keys dropped for having several ops
-    timings: dict[str, dict[int, float]]  # seconds by rank, in the order of the step
+    automatic: Automatic
 
 
 class _Slice(NamedTuple):
@@ -52,32 +52,29 @@ def merge(
     windows: Windows, *, with_rates: bool, pause: Callable[[], None] = lambda: None
 ) -> Merged:
     """`pause` is called between keys, so that a large merge can let go of the GIL."""
-    merged = Merged({}, {}, {}, {})
-    automatic: dict[str, float] = {}
+    values: dict[str, float] = {}
+    non_finite, conflicts, measures = {}, {}, {}
     for key, pieces in _by_key(windows, pause):
         pause()
         op = pieces[0].op
         ranks, totals, weights = _read(pieces)
         if any(piece.op != op for piece in pieces):
             held = sorted((rank, piece.op) for piece in pieces for rank in piece.ranks)
-            merged.conflicts[key] = sorted(ranks), str(contrast(held))
+            conflicts[key] = sorted(ranks), str(contrast(held))
         elif op not in OPS:
-            if with_rates or op not in (RATE, SHARE):
-                per_rank = [total / weight for total, weight in zip(totals, weights, strict=True)]
-                automatic |= _automatic(key, op, ranks, per_rank)
-                if op == TIME:
-                    merged.timings[key] = dict(zip(ranks, per_rank, strict=True))
+            measures[key] = Measure(op, ranks, totals, weights)
         else:
             if op == "last":
                 place = ranks.index(min(ranks))
                 ranks, totals, weights = [ranks[place]], [totals[place]], [weights[place]]
-            value = merged.values[key] = combine(op, totals, weights).value
+            value = values[key] = combine(op, totals, weights).value
             if not math.isfinite(value):
                 broken = [r for r, t in zip(ranks, totals, strict=True) if not math.isfinite(t)]
-                merged.non_finite[key] = sorted(broken or ranks)
-    for key, value in automatic.items():
-        merged.values.setdefault(key, value)  # the caller's own key of that name wins
-    return merged
+                non_finite[key] = sorted(broken or ranks)
+    automatic = summarise(measures, with_rates=with_rates, pause=pause)
+    for key, value in automatic.values.items():
+        values.setdefault(key, value)  # the caller's own key of that name wins
+    return Merged(values, non_finite, conflicts, automatic)
 
 
 def _by_key(windows: Windows, pause: Callable[[], None]) -> Iterator[tuple[str, list[_Slice]]]:
@@ -112,16 +109,3 @@ def _read(pieces: list[_Slice]) -> tuple[list[int], list[float], list[float]]:
         totals += own_totals
         weights += own_weights
     return ranks, totals, weights
-
-
-def _automatic(key: str, op: str, ranks: list[int], per_rank: list[float]) -> dict[str, float]:
-    if op == RATE:
-        return {key: add_up(per_rank)}
-    mean = add_up(per_rank) / len(per_rank)
-    if op == SHARE:
-        return {key: mean}
-    top = max(per_rank)
-    top_rank = min(rank for rank, value in zip(ranks, per_rank, strict=True) if value == top)
-    if op == PEAK:
-        return {key: top, "memory/peak_rank": top_rank}
-    return {key: mean, f"{key}_max": top, f"{key}_max_rank": top_rank}

@@ -12,7 +12,7 @@ from distlog.device import streams
 from distlog.device.clock import Mark, Span, Stopwatch, mark
 from distlog.device.memory import peak_memory
 from distlog.job.checks import whole_number
-from distlog.logger.window import DATA_WAIT, Name, Window
+from distlog.logger.window import DATA_WAIT, Name, Start, Window
 from distlog.loop.every import Every, next_due
 from distlog.run.records import Progress
 from distlog.stats.accumulator import Accumulator
@@ -42,7 +42,7 @@ class Recorder:
         self.window = self._training = Window()
         self.needs_attention = True
         self._every = every
-        self._start_step: int | None = None
+        self._start: Start | None = None
         self.has_stepped = False
         self._first_step: tuple[float, int] | None = None
         self._close_is_held = False
@@ -64,7 +64,7 @@ class Recorder:
             since, first = self._first_step
             pace = (time.monotonic() - since) / (self.count - first)
             left = max(total_steps - self.count, 0) * pace
-        return Progress(self._start_step or 0, self.count, self.phase or None, left)
+        return Progress((self._start or Start()).step, self.count, self.phase or None, left)
 
     @property
     def due(self) -> bool:
@@ -73,7 +73,7 @@ class Recorder:
     def resume_at(self, step: int) -> None:
         if self.has_stepped:
             raise RuntimeError("load_state_dict came after step(); load before the first step")
-        self.count = self._start_step = step
+        self.count, self._start = step, Start(step)
         self._numbers = {}
         self._report()
 
@@ -116,9 +116,9 @@ class Recorder:
         if self.device is not None and streams.is_capturing(self.device):
             raise RuntimeError("step() during CUDA graph capture; call it after each replay")
         previous = self.count
-        if self._start_step is None:
+        if self._start is None:
             previous = target - 1
-            self._start_step = max(previous, 0)
+            self._start = Start(max(previous, 0), is_inferred=to is not None)
         if target > previous and self._close_is_held:
             self._close_training()
         due = next_due(self._every, previous)
@@ -217,7 +217,7 @@ class Recorder:
     def _send(self, window: Window, step: int, phase: str) -> None:
         number = self._numbers.get(phase, 0)
         self._numbers[phase] = number + 1
-        window.seal(Name(step, phase, number), self._start_step or 0)
+        window.seal(Name(step, phase, number), self._start or Start())
         self._in_flight.append(window)
 
     def _report(self) -> None:

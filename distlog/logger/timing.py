@@ -35,7 +35,7 @@ class TimedLoader(Generic[T]):
 
     def __init__(self, session: Session, loader: Iterable[T]) -> None:
         self._session = session
-        self._loader = loader
+        self.iterable = loader
         self._running: Iterator[T] | None = None
 
     def __iter__(self) -> Iterator[T]:
@@ -47,9 +47,9 @@ class TimedLoader(Generic[T]):
         return next(self._running)
 
     def __len__(self) -> int:
-        if not isinstance(self._loader, Sized):
-            raise TypeError(f"a {type(self._loader).__name__} has no len()")
-        return len(self._loader)
+        if not isinstance(self.iterable, Sized):
+            raise TypeError(f"a {type(self.iterable).__name__} has no len()")
+        return len(self.iterable)
 
     def __bool__(self) -> bool:
         return True
@@ -61,7 +61,7 @@ class TimedLoader(Generic[T]):
             with session.lock:
                 start = session.recording().begin_timing(host=True)
             if batches is None:
-                batches = iter(self._loader)  # starting the workers is part of the wait
+                batches = iter(self.iterable)  # starting the workers is part of the wait
             # In a list, so that this frame does not keep the batch alive while the next loads.
             held = list(itertools.islice(batches, 1))
             with session.lock:

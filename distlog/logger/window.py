@@ -7,9 +7,9 @@ from distlog.job.checks import MAX_KEYS
 from distlog.stats.accumulator import Accumulator, Tally
 from distlog.stats.stat import Stat
 
-# Besides the caller's ops, a window carries these. merge.py says what becomes of each.
-TIME, RATE, SHARE, PEAK = "time", "rate", "share", "peak"
-DATA_WAIT = "data"
+# Besides the caller's ops, a window carries these. automatic.py says what becomes of each.
+TIME, RATE, SHARE, PEAK, PAUSED = "time", "rate", "share", "peak", "paused"
+DATA_WAIT, STEP_TIME = "data", "time/step"
 
 Entries = list[tuple[str, Stat]]
 
@@ -20,6 +20,13 @@ class Name(NamedTuple):
     step: int
     phase: str
     number: int
+
+
+class Start(NamedTuple):
+    """The step that a rank counts from, and whether only its first `step(to=)` said so."""
+
+    step: int = 0
+    is_inferred: bool = False
 
 
 class Window:
@@ -46,8 +53,8 @@ class Window:
             raise ValueError(f"timer {name!r} is past the limit of {MAX_KEYS:,} in a window")
         return self.timers.setdefault(name, Stopwatch())
 
-    def seal(self, name: Name, start_step: int) -> None:
-        self.name, self.start_step = name, start_step
+    def seal(self, name: Name, start: Start) -> None:
+        self.name, self.start = name, start
         self._tally: Tally = self.values.tally()
         self._whole = Stopwatch()
         if self.began and self.ended:
@@ -81,11 +88,14 @@ class Window:
             watch = self.timers[name]
             per = max(watch.count if self.prefix else self.steps, 1)
             entries.append((f"{self.prefix}time/{name}", Stat(TIME, watch.seconds, per)))
-        seconds = self._whole.seconds - sum(pause.seconds for pause in self.pauses)
+        paused = sum(pause.seconds for pause in self.pauses)
+        seconds = self._whole.seconds - paused
         if self.prefix and self._whole.count:
             entries.append((f"{self.prefix}time/total", Stat(TIME, seconds, 1)))
         elif self.timed_steps and seconds > 0:
-            entries.append(("time/step", Stat(TIME, seconds, self.timed_steps)))
+            entries.append((STEP_TIME, Stat(TIME, seconds, self.timed_steps)))
+            if paused:
+                entries.append((PAUSED, Stat(PAUSED, paused, 1)))
             for unit in ("samples", "tokens"):
                 if unit in counts:
                     entries.append((f"rate/{unit}", Stat(RATE, counts[unit], seconds)))

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from distlog.logger.window import PEAK, RATE, SHARE, TIME, Name
+from distlog.logger.window import PAUSED, PEAK, RATE, SHARE, TIME, Name, Start
 from distlog.media.draft import Encoded
 from distlog.run import codec
 from distlog.run.codec import typed
@@ -17,8 +17,8 @@ from distlog.stats.stat import OPS, Stat
 MALFORMED = (*codec.MALFORMED, struct.error)
 
 _WINDOW, _JSON = b"W", b"J"
-_HEAD = struct.Struct("<cqqIHI")  # tag, step, start step, number, sizes of phase and schema
-_KNOWN_OPS = (*OPS, TIME, RATE, SHARE, PEAK)
+_HEAD = struct.Struct("<cqq?IHI")  # tag, step, the Start, number, sizes of phase and schema
+_KNOWN_OPS = (*OPS, TIME, RATE, SHARE, PEAK, PAUSED)
 _SUFFIXES = ("png", "gif", "mp4", "wav", "flac")
 _EXACT_IN_FLOAT = 2**53
 
@@ -38,7 +38,7 @@ class PackedWindow(NamedTuple):
     """`data` is float64: every column's total, then every column's weight."""
 
     name: Name
-    start_step: int
+    start: Start
     schema: Schema
     data: bytes
 
@@ -58,11 +58,11 @@ class Files(NamedTuple):
     encoded: Encoded
 
 
-def pack_window(name: Name, start_step: int, entries: Sequence[tuple[str, Stat]]) -> bytes:
+def pack_window(name: Name, start: Start, entries: Sequence[tuple[str, Stat]]) -> bytes:
     columns = tuple((key, stat.op, _kind(stat)) for key, stat in entries)
     schema, phase = _schema_text(columns), name.phase.encode()
     numbers = [stat.total for _, stat in entries] + [stat.weight for _, stat in entries]
-    head = _HEAD.pack(_WINDOW, name.step, start_step, name.number, len(phase), len(schema))
+    head = _HEAD.pack(_WINDOW, name.step, *start, name.number, len(phase), len(schema))
     return b"".join([head, phase, schema, array.array("d", numbers).tobytes()])
 
 
@@ -102,14 +102,14 @@ def pack(item: codec.Event | Hello | Stack | Files) -> bytes:
 def unpack(message: bytes) -> PackedWindow | codec.Event | Hello | Stack | Files:
     """Raises one of `MALFORMED` for anything that `pack` or `pack_window` could not have made."""
     if message[:1] == _WINDOW:
-        _, step, start_step, number, phase_size, schema_size = _HEAD.unpack_from(message)
+        _, step, *start, number, phase_size, schema_size = _HEAD.unpack_from(message)
         schema_at = _HEAD.size + phase_size
         data_at = schema_at + schema_size
         schema = _parse_schema(message[schema_at:data_at])
-        if len(message) - data_at != 16 * len(schema.columns) or min(step, start_step) < 0:
+        if len(message) - data_at != 16 * len(schema.columns) or min(step, *start) < 0:
             raise ValueError("the numbers do not match their keys")
         name = Name(step, message[_HEAD.size : schema_at].decode(), number)
-        return PackedWindow(name, start_step, schema, message[data_at:])
+        return PackedWindow(name, Start(*start), schema, message[data_at:])
     if message[:1] != _JSON:
         raise ValueError("an unknown type of message")
     end = message.index(b"\n")

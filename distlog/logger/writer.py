@@ -7,8 +7,10 @@ from distlog.job.notice import describe
 from distlog.job.ranks import name_ranks
 from distlog.logger import wire
 from distlog.logger.collator import Collator, Ready
+from distlog.logger.endings import is_interactive
 from distlog.logger.health.non_finite import NonFiniteWatch
 from distlog.logger.health.stalls import StallWatch
+from distlog.logger.health.starts import StartWatch
 from distlog.logger.health.stragglers import StragglerWatch
 from distlog.logger.merge import merge
 from distlog.logger.options import Options
@@ -41,7 +43,11 @@ class Writer:
         self._hosts_changed = False
         self._non_finite = NonFiniteWatch()
         self._stragglers = StragglerWatch()
-        self._stalls = StallWatch(options.stall_after or float("inf"), lag, time.monotonic())
+        self._starts = StartWatch(resumes=publisher.info.last_step > 0)
+        # One process at a prompt is waiting for its user.
+        is_at_prompt = publisher.info.world_size == 1 and is_interactive()
+        stall_after = None if is_at_prompt else options.stall_after
+        self._stalls = StallWatch(stall_after or float("inf"), lag, time.monotonic())
         self._paused = time.monotonic()
 
     def take(self, batch: Batch, now: float) -> None:
@@ -68,6 +74,8 @@ class Writer:
             self._malformed(rank, describe(error))
             return
         if isinstance(item, wire.PackedWindow):
+            if mismatch := self._starts.see(rank, item):
+                self._post.alert("step_mismatch", mismatch[1], ranks=mismatch[0])
             if not self.collator.add(rank, item, now):
                 self._on_too_late(rank, message)
                 text = f"rank {rank}'s windows come too late to correct their rows"
@@ -113,7 +121,7 @@ class Writer:
             for ranks, message in self._non_finite.see(step, merged):
                 self._post.alert("non_finite", message, ranks=ranks, step=step)
         if not phase and not ready.correction:
-            for ranks, message in self._stragglers.see(merged.timings):
+            for ranks, message in self._stragglers.see(merged.automatic):
                 self._post.alert("straggler", message, ranks=ranks, step=step)
 
     def _alert_late(self, ready: Ready, final: bool) -> None:
@@ -121,6 +129,8 @@ class Writer:
         when = "before the writer closed" if final else f"within {self._timeout:g} s"
         message = f"{who} did not reach step {step} {when}; "
         message += "rows go on without them, and have no rates, until they catch up"
+        if not any(map(self.collator.has_stepped, ready.newly_late)):
+            message += ". Every rank must make a Logger and step it, unless ranks= leaves it out"
         if ready.correction:
             message = f"{who} did not enter phase {phase!r} {when}; its row at step {step} is "
             message += "corrected in the run directory, but sinks got it without them"

@@ -14,6 +14,7 @@ _NEVER_PAD = (
     data.WeightedRandomSampler,
 )
 _FABRIC_WRAPPERS = ("lightning_fabric.", "lightning.fabric.")
+_PASS_THROUGH = ("tqdm.", "distlog.logger.timing")  # a progress bar, and Logger.iterate
 
 
 class Unpadded(Generic[T]):
@@ -34,6 +35,8 @@ class Unpadded(Generic[T]):
     def _sampling(self) -> tuple[int, int]:
         """The batch size, and how many of this rank's rows are real. Padding comes last."""
         loader = self._loader
+        while type(loader).__module__.startswith(_PASS_THROUGH):
+            loader = loader.iterable
         if not hasattr(loader, "batch_sampler"):
             raise _cannot_know(f"a {type(loader).__name__}, which is not a DataLoader")
         if isinstance(loader.dataset, data.IterableDataset):

@@ -128,6 +128,9 @@ class RunDirectory:
         with contextlib.suppress(FileNotFoundError):
             rows = last_rows(self.path)
         attempts = described["attempts"]
+        for attempt in attempts:
+            if attempt["status"] == "running":  # or it would still hold the lock
+                attempt["status"] = "killed"
         if self.config and self.config != described["config"]:
             for attempt in attempts:
                 attempt.setdefault("config", described["config"])

@@ -29,7 +29,7 @@ class TensorBoard:
         self._directory = self._given or info.directory / "tensorboard"
         self._aside: EventFile | None = None
         self._held: list[Record] = []
-        self._must_rewind = info.attempt > 0
+        self._must_rewind, self._start = info.attempt > 0, 0
         self._file = self._new_file(self._directory)
         if not self._must_rewind:
             self._file.purge_from(0)  # the Python loader ignores a run's first purge
@@ -52,7 +52,7 @@ class TensorBoard:
                 if len(self._held) >= _MOST_HELD:
                     self._set_aside()
                 return
-        self._file.add(record)
+        self._add(record)
 
     def flush(self) -> None:
         self._file.flush()
@@ -71,21 +71,25 @@ class TensorBoard:
         return EventFile(directory / name)
 
     def _rewind(self, start: int) -> None:
-        self._must_rewind = False
+        self._must_rewind, self._start = False, start
         # Twice, in case no earlier attempt wrote the first purge, which is ignored.
         for _ in range(2):
             self._file.purge_from(start + 1 if start or not self._info.last_step else 0)
         self._file.add_config(self._info.config)
         held, self._held = self._held, []
         for record in held:
-            self._file.add(record)
+            self._add(record)
+
+    def _add(self, record: Record) -> None:
+        is_early = isinstance(record, Row) and record.step < self._start
+        (self._aside_file() if is_early and self._info.last_step else self._file).add(record)
 
     def _set_aside(self) -> None:
         held, self._held = self._held, []
         for record in held:
-            if record.step >= self._info.last_step:
-                self._file.add(record)
-                continue
-            if self._aside is None:
-                self._aside = self._new_file(self._directory / f"attempt{self._info.attempt}")
-            self._aside.add(record)
+            (self._file if record.step >= self._info.last_step else self._aside_file()).add(record)
+
+    def _aside_file(self) -> "EventFile":
+        if self._aside is None:
+            self._aside = self._new_file(self._directory / f"attempt{self._info.attempt}")
+        return self._aside

@@ -14,7 +14,7 @@ import distlog
 from distlog.logger import wire
 from distlog.logger.recorder import Position
 from distlog.logger.routes import mailbox
-from distlog.logger.window import TIME, Name
+from distlog.logger.window import TIME, Name, Start
 from distlog.stats.stat import Stat
 from scripts.bench.turns import default_sinks, say
 
@@ -34,7 +34,7 @@ def other_ranks(pipe):
             entries = [(key, Stat("mean", random.random(), 32)) for key in KEYS]
             entries += [(key, Stat(TIME, 1 + random.random() / 100, 10)) for key in TIMES]
             frames = (
-                mailbox.framed(wire.pack_window(Name(step, "", 0), 0, entries))
+                mailbox.framed(wire.pack_window(Name(step, "", 0), Start(), entries))
                 if with_window
                 else []
             )

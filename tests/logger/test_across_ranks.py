@@ -55,6 +55,17 @@ def log_means(rank, root):
         log.scalars({"test": 2.0 * rank + 1} | ({} if rank else {"loss": 9.0}))
     with quiet(root / "silent") as log:
         train(log, 2 * (rank == 0))
+    with quiet(root / "one resumed", start_step=None if rank else 2) as log:
+        train(log, 3)
+    with quiet(root / "sparse") as log:
+        log.step(to=[1, 5][rank])
+    with quiet(root / "waiting", every=2) as log:
+        for step in range(4):
+            if (rank, step) == (0, 3):
+                with log.phase("val"):
+                    time.sleep(2)
+            dist.barrier()
+            log.step()
     with quiet(root / f"clock-{time.time_ns()}") as log:
         log.info("hello")
         train(log, 1)
@@ -94,6 +105,17 @@ def test_ranks_may_differ_in_steps_phases_and_silence(two_ranks):
     assert written(two_ranks / "tail") == {1: 1, 2: 2, 3: 9}
     assert written(two_ranks / "silent") == own_steps(1, 2)
     assert not any(alerts(two_ranks / name) for name in ("uneven", "alone", "silent"))
+
+
+def test_ranks_that_count_from_different_steps_get_an_alert(two_ranks):
+    [alert] = alerts(two_ranks / "one resumed")
+    assert (alert.kind, alert.ranks) == ("step_mismatch", (0, 1))
+    assert alerts(two_ranks / "sparse") == []
+
+
+def test_one_ranks_phase_is_kept_out_of_the_step_time_of_those_that_wait(two_ranks):
+    run = distlog.read(two_ranks / "waiting")
+    assert 2 * run.series("time/step_max")[4] < run.series("val/time/total")[3]
 
 
 def test_directories_named_by_each_clock_make_one_run(two_ranks):
@@ -203,6 +225,7 @@ def test_an_absent_rank_holds_nothing_up(tmp_path):
         job.results()
     assert [(row.step, row.ranks) for row in distlog.read(tmp_path).rows] == [(1, 2), (2, 2)]
     assert [alert.ranks for alert in alerts(tmp_path)] == [(1,)]
+    assert "must make a Logger" in alerts(tmp_path)[0].message
     assert "whatever rank 1 had not sent" in job.outputs[0]
 
 

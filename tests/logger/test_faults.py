@@ -221,6 +221,17 @@ def stuck_in_the_loader(directory):
         time.sleep(0.3)
 
 
+def test_a_notebook_that_waits_for_its_user_has_not_stalled(tmp_path, monkeypatch):
+    with quiet(tmp_path / "notebook", stall_after=0.1) as notebook:
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.ps1", ">>> ", raising=False)
+            notebook.step()
+        with quiet(tmp_path / "script", stall_after=1, name="script") as script:
+            script.step()
+            until(lambda: alerts(tmp_path / "script", "stall"))
+    assert alerts(tmp_path / "notebook") == []
+
+
 def stall(rank, directory):
     with quiet(directory, stall_after=4) as log:
         train(log, 3)

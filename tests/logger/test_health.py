@@ -1,16 +1,17 @@
 import pytest
 
+from distlog.logger.automatic import Automatic
 from distlog.logger.health.stalls import StallWatch
 from distlog.logger.health.stragglers import StragglerWatch
 from distlog.logger.wire import Stack
 
 
-def blamed(*windows):
+def blamed(*windows, waited=0):
     watch = StragglerWatch()
     found = []
     for place, timers in enumerate(windows):
         timings = {f"time/{k}": dict(enumerate(v)) for k, v in {"step": [1.0], **timers}.items()}
-        found += [(place, ranks) for ranks, _ in watch.see(timings)]
+        found += [(place, ranks) for ranks, _ in watch.see(Automatic({}, timings, waited))]
     return found
 
 
@@ -33,6 +34,11 @@ SLOW, EQUAL = {"data": [0.1, 0.1, 0.5, 0.1]}, {"data": [0.1, 0.11, 0.09, 0.1]}
 )
 def test_stragglers(windows, expected):
     assert blamed(*windows) == expected
+
+
+def test_waiting_for_another_ranks_phase_is_not_straggling():
+    assert blamed(*[{"backward": [0.5, 5.5]}] * 9, waited=5) == []
+    assert blamed(*[{"backward": [0.5, 6.5]}] * 9, waited=5) == [(2, [1])]
 
 
 def test_a_stall_report_puts_the_odd_ranks_first_and_comes_once():

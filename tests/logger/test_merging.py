@@ -12,13 +12,13 @@ from distlog.logger.collator import Collator
 from distlog.logger.merge import merge
 from distlog.logger.recorder import Position
 from distlog.logger.routes import mailbox
-from distlog.logger.window import PEAK, RATE, TIME, Name
+from distlog.logger.window import PAUSED, PEAK, RATE, TIME, Name, Start
 from distlog.stats.accumulator import Accumulator
 from distlog.stats.stat import Stat
 
 
 def window(step, entries=(), phase="", number=0):
-    return wire.unpack(wire.pack_window(Name(step, phase, number), 0, list(entries)))
+    return wire.unpack(wire.pack_window(Name(step, phase, number), Start(), list(entries)))
 
 
 def merged(*entries_by_rank):
@@ -54,6 +54,27 @@ def test_any_split_over_ranks_and_windows_merges_to_the_same_result(samples):
     expected = math.fsum(value * weight for value, weight, _, _ in samples) / weight
     mean = sum(row["mean"] * row["weight"] for row in rows) / weight
     assert mean == pytest.approx(expected, abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("paused", "seconds", "expected"),
+    [
+        ([10, 0, 0], [2, 12, 12], [2, 2, 2]),  # ranks 1 and 2 waited for rank 0's phase
+        ([4, 10, 0], [8, 2, 12], [2, 2, 2]),
+        ([10, 0], [2, 14], [2, 4]),  # rank 1 was slower as well
+        ([10, 0], [2, 3], [2, 3]),  # rank 1 went on by itself
+        ([10, 10], [2, 3], [2, 3]),
+    ],
+)
+def test_waiting_for_another_ranks_phase_is_not_step_time(paused, seconds, expected):
+    def rank(paused, seconds):
+        entries = [("time/step", Stat(TIME, seconds, 2)), ("rate/tokens", Stat(RATE, 12, seconds))]
+        return entries + [(PAUSED, Stat(PAUSED, paused, 1))] * bool(paused)
+
+    values = merged(*map(rank, paused, seconds)).values
+    assert values.keys() == {"time/step", "time/step_max", "time/step_max_rank", "rate/tokens"}
+    assert values["time/step"] == sum(expected) / len(expected) / 2
+    assert values["rate/tokens"] == sum(12 / own for own in expected)
 
 
 def test_automatic_keys():
@@ -142,7 +163,7 @@ def test_rows_kept_for_correction_are_bounded(monkeypatch):
 
 
 VALID = [
-    wire.pack_window(Name(1, "val", 0), 0, [("a", Stat("sum", 1, 1))]),
+    wire.pack_window(Name(1, "val", 0), Start(), [("a", Stat("sum", 1, 1))]),
     wire.pack(wire.Files(1, "k", wire.Encoded("image", {"png": b"1234"}))),
     wire.pack(wire.Stack(1, "text")),
 ]

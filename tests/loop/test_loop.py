@@ -54,6 +54,15 @@ def test_unpadded_with_samplers_that_never_pad_or_that_drop():
     assert counts(sampler=data.DistributedSampler(range(5), 2, 0, drop_last=True)) == [2]
 
 
+def test_unpadded_sees_through_iterate_and_tqdm(tmp_path):
+    from tqdm import tqdm
+
+    loader = data.DataLoader(range(5), 2, sampler=data.DistributedSampler(range(5), 2, 1))
+    with distlog.Logger(tmp_path, sinks=()) as log:
+        batches = distlog.unpadded(tqdm(log.iterate(loader), disable=True))
+        assert [n for _, n in batches] == [2, 0]
+
+
 def test_unpadded_refuses_what_it_cannot_know():
     class Repeating(data.DistributedSampler):
         def __iter__(self):

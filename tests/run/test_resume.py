@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import distlog
-from tests.support.logs import own_steps, quiet, train, written
+from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.ranks import on_ranks
+from tests.support.readers import tensorboard_events
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -39,6 +40,26 @@ def test_resuming_hides_the_steps_that_are_trained_again(tmp_path, how):
     assert list(run.media("image")) == [50, 100]
     assert [attempt["start_step"] for attempt in run.attempts] == [0, 100]
     assert (tmp_path / "metrics.jsonl").read_bytes().startswith(before)
+
+
+def test_evaluating_before_the_start_step_is_known_gives_an_alert(tmp_path):
+    for first in (10, 20):
+        with quiet(tmp_path, sinks="tensorboard") as log:
+            with log.phase("val"):
+                log.scalar("loss", first)
+            log.step(to=first)
+        assert len(alerts(tmp_path, "step_mismatch")) == (first == 20)
+    assert [p.value for p in tensorboard_events(tmp_path / "tensorboard").Scalars("val/loss")] == [
+        10
+    ]
+
+
+def test_a_killed_attempt_is_marked_by_the_next(tmp_path):
+    quiet(tmp_path).close()
+    manifest = tmp_path / "run.json"
+    manifest.write_text(manifest.read_text().replace('"finished"', '"running"'))
+    quiet(tmp_path).close()
+    assert [a["status"] for a in distlog.read(tmp_path).attempts] == ["killed", "finished"]
 
 
 def test_only_training_hides_earlier_rows(tmp_path):

@@ -3,6 +3,8 @@
 import numpy as np
 
 from distlog.job.ranks import name_ranks
+from distlog.logger.automatic import Automatic
+from distlog.logger.window import STEP_TIME
 from distlog.sinks.formatting import seconds
 
 WINDOWS = 3
@@ -16,15 +18,17 @@ class StragglerWatch:
         self._streaks: dict[tuple[str, int], int] = {}
         self._blamed: dict[tuple[str, int], int] = {}  # windows of good behaviour since
 
-    def see(self, timings: dict[str, dict[int, float]]) -> list[tuple[list[int], str]]:
+    def see(self, row: Automatic) -> list[tuple[list[int], str]]:
         """The ranks and a message when, with this training row, ranks have become stragglers."""
-        step_times = timings.get("time/step")
+        timings = row.timings
+        step_times = timings.get(STEP_TIME)
         if not step_times:
             return []
         enough = max(SHARE_OF_STEP * sum(step_times.values()) / len(step_times), LEAST_EXCESS)
+        enough += row.waited  # which is inside one of the waiting ranks' timers
         # DDP makes step times equal, and a slow rank makes the others wait in their later timers.
         # So only the earliest part of the step in which ranks differ is evidence.
-        parts = ((k, _slow(by_rank, enough)) for k, by_rank in timings.items() if k != "time/step")
+        parts = ((k, _slow(by_rank, enough)) for k, by_rank in timings.items() if k != STEP_TIME)
         key, slow = next(((key, slow) for key, slow in parts if slow), ("", {}))
         self._streaks = {(key, rank): self._streaks.get((key, rank), 0) + 1 for rank in slow}
         self._blamed = {
