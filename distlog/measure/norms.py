@@ -4,7 +4,7 @@ from operator import attrgetter
 
 import torch
 
-_SMALL, _STRIDED = 2048, torch.strided
+_SMALL, _LARGE, _BLOCK, _STRIDED = 2048, 2**17, 2**14, torch.strided
 _kind_of = attrgetter("dtype", "device", "layout")
 
 
@@ -55,6 +55,20 @@ def _fused(alike: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         alike = [(t.coalesce() if t.is_sparse else t).values() for t in alike]
     if alike[0].is_complex():
         alike = [torch.view_as_real(tensor.resolve_conj()) for tensor in alike]
-    if alike[0].itemsize >= 4:
+    is_wide = alike[0].itemsize >= 4
+    if alike[0].is_cpu:
+        alike = [_block_norms(t) if t.numel() > _LARGE else t for t in alike]
+    if is_wide:
         return torch._foreach_norm(alike)
     return torch._foreach_norm(alike, 2, dtype=torch.float32)  # half precision overflows
+
+
+def _block_norms(tensor: torch.Tensor) -> torch.Tensor:
+    """A short vector with the same norm.
+
+    The CPU adds all squares up in one float32 running sum, which is 0.05% off at 16 million.
+    """
+    flat, dtype = tensor.reshape(-1), torch.promote_types(tensor.dtype, torch.float32)
+    whole = len(flat) - len(flat) % _BLOCK
+    parts = flat[:whole].view(-1, _BLOCK), flat[whole:].unsqueeze(0)
+    return torch.cat([torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts])

@@ -82,6 +82,15 @@ def test_matches_a_plain_loop(make):
     assert numbers(model) == pytest.approx(reference(model), rel=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [2**24, 2**24 + 5])
+def test_a_large_gradient_loses_no_precision(size, dtype):
+    large = torch.rand(size, generator=torch.Generator().manual_seed(0)).to(dtype)
+    small = torch.ones(5000, dtype=dtype)
+    found = numbers(holding((large, large), (small, small)))["grad_norm/max"]
+    assert found == pytest.approx(large.double().norm().item(), rel=1e-5)
+
+
 def test_no_gradients_and_broken_gradients():
     assert distlog.grad_stats(small_model()) == {}
     good, broken = (torch.ones(1), torch.ones(1)), (torch.ones(1), torch.tensor([math.nan]))
