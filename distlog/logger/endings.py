@@ -1,7 +1,9 @@
 """Closing every live Logger, however the process ends."""
 
 import atexit
+import contextlib
 import dataclasses
+import multiprocessing.process
 import multiprocessing.util
 import os
 import signal
@@ -18,6 +20,7 @@ from distlog.logger.signals import SignalWatch
 
 # Leaves a second of the promised five for Python itself to exit.
 QUICKLY = 3.5
+_MONITOR_ID = 4  # not one of those that Python reserves for debuggers, coverage and profilers
 
 
 @dataclasses.dataclass
@@ -91,6 +94,25 @@ def watch(mortal: Mortal) -> None:
     run_first_at_exit()
     # Forked children of multiprocessing skip atexit.
     multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
+    _watch_multiprocessing()
+
+
+def _watch_multiprocessing() -> None:
+    """Since Python 3.12, a child such as mp.spawn's drops its exception before exit hooks run.
+
+    So watch the lines of the one function that catches it, which slows no other code.
+    """
+    if sys.version_info >= (3, 12):
+        monitor, catcher = sys.monitoring, multiprocessing.process.BaseProcess._bootstrap.__code__
+
+        def on_line(*where: object) -> None:
+            if error := sys.exception():
+                _end_all(error)
+
+        with contextlib.suppress(ValueError):  # taken, perhaps by this process before it forked
+            monitor.use_tool_id(_MONITOR_ID, "distlog")
+            monitor.register_callback(_MONITOR_ID, monitor.events.LINE, on_line)
+            monitor.set_local_events(_MONITOR_ID, catcher, monitor.events.LINE)
 
 
 def forget(mortal: Mortal) -> None:

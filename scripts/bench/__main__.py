@@ -51,7 +51,8 @@ def main():
         torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={PARTS[name]}", *loopback]
         worker = ["-m", "scripts.bench", "--worker", name]
         command = [sys.executable, *(torchrun if PARTS[name] else []), *worker]
-        subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True)
+        if status := subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1"}):
+            sys.exit(status)
     return None
 
 
