@@ -32,15 +32,23 @@ def peak_memory(device: torch.device | str | int | None = None, *, reset: bool =
 
 
 def _peak_resident_set(reset: bool) -> int:
-    # Linux's ru_maxrss survives exec, so it can be the launcher's peak. VmHWM is this process's.
-    try:
-        peak = int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
-    except (OSError, IndexError):
-        import resource
-
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak if sys.platform == "darwin" else peak * 1024
+    peak = _most_resident()
+    # On Linux that survives exec, so until it has grown it may be the launcher's peak. VmHWM is
+    # always this process's own, but takes ten times as long to read.
+    if peak <= _INHERITED:
+        with contextlib.suppress(OSError, IndexError):
+            peak = int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
     if reset:
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
     return peak
+
+
+def _most_resident() -> int:
+    import resource  # Unix only
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+_INHERITED = _most_resident() if sys.platform == "linux" else 0

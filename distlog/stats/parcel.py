@@ -1,6 +1,6 @@
 """Recorded samples on their way from the device to statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -62,20 +62,16 @@ class Lane:
         self.values = values
         self.weights = weights
 
-    def stats(self) -> Iterator[tuple[str, Stat]]:
+    def stats(self) -> Iterable[tuple[str, Stat]]:
         values = self.values.numbers()
         weights = self.weights.numbers() if self.weights else None
         if not values or weights == []:
-            return
-        for index, key in enumerate(self.keys):
-            samples = values[index :: len(self.keys)]
-            if self.scale is not None:
-                totals = [total * self.scale for total in samples]
-                stat = from_samples(self.op, totals, weights, weighted=True)
-            else:
-                stat = from_samples(self.op, samples, weights)
-            if stat is not None:
-                yield key, stat
+            return ()
+        if self.scale is not None:
+            values = [total * self.scale for total in values]
+        columns = (values[index :: len(self.keys)] for index in range(len(self.keys)))
+        stats = from_samples(self.op, columns, weights, weighted=self.scale is not None)
+        return zip(self.keys, stats, strict=False)
 
 
 class Parcel:

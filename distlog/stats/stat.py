@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from operator import mul
 from typing import NamedTuple
 
@@ -36,6 +37,10 @@ def add_up(numbers: Sequence[float]) -> float:
 
 def combine(op: str, totals: Sequence[float], weights: Sequence[float]) -> Stat:
     """Merge the parts of one statistic. For `last`, the final part wins."""
+    return Stat(op, _total(op, totals), add_up(weights))
+
+
+def _total(op: str, totals: Sequence[float]) -> float:
     if op in ("mean", "sum"):
         total = add_up(totals)
     elif op == "last":
@@ -44,28 +49,33 @@ def combine(op: str, totals: Sequence[float], weights: Sequence[float]) -> Stat:
         total = math.nan
     else:
         total = min(totals) if op == "min" else max(totals)
-    return Stat(op, +total, add_up(weights))  # + turns a bool into an int
+    return +total  # + turns a bool into an int
 
 
 def from_samples(
-    op: str, values: Sequence[float], weights: Sequence[float] | None, *, weighted: bool = False
-) -> Stat | None:
-    """The statistic of the samples, or None when none of them counts.
+    op: str,
+    columns: Iterable[Sequence[float]],
+    weights: Sequence[float] | None,
+    *,
+    weighted: bool = False,
+) -> list[Stat]:
+    """A statistic for each column of samples, or none at all when no sample counts.
 
-    `weighted` says that each value has already been multiplied by its weight.
+    The columns share the weights. `weighted` says that values are already multiplied by them.
     """
     if weights is None:
-        return combine(op, values, [len(values)]) if values else None
+        return [Stat(op, _total(op, values), len(values)) for values in columns]
     if not (min(weights) >= 0 and math.isfinite(sum(weights))):
-        return Stat(op, math.nan, 1)  # a bad weight on a device could not raise at the call
+        # A bad weight on a device could not raise at the call.
+        return [Stat(op, math.nan, 1) for _ in columns]
+    counted = weights
     if not all(weights):
-        values = [value for value, weight in zip(values, weights, strict=True) if weight]
-        weights = [weight for weight in weights if weight]
-        if not values:
-            return None
+        counted = [weight for weight in weights if weight]
+        columns = (list(compress(values, weights)) for values in columns)
     if op in ("mean", "sum") and not weighted:
-        values = list(map(mul, values, weights))
-    return combine(op, values, weights)
+        columns = (list(map(mul, values, counted)) for values in columns)
+    weight = add_up(counted)
+    return [Stat(op, _total(op, values), weight) for values in columns] if counted else []
 
 
 def merge_into(stats: dict[str, Stat], later: Iterable[tuple[str, Stat]]) -> None:
