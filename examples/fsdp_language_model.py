@@ -1,6 +1,8 @@
 """A byte-level transformer under FSDP2, with gradient accumulation over lines of unequal length.
 
 torchrun --nproc-per-node 2 examples/fsdp_language_model.py
+
+Without GPUs it needs a torch newer than 2.6, whose FSDP2 does not run on the CPU.
 """
 
 import argparse

@@ -1,7 +1,6 @@
 """What logging everything at every step costs a DDP loop."""
 
 import itertools
-import statistics
 import threading
 import time
 
@@ -100,16 +99,14 @@ def with_fabric(loop, directory):
 
 def main(scratch):
     loop, shares, turns = Loop(), [], itertools.count()
-    contestants = {
-        "no logging": lambda: timed(lambda: loop.backward(loop.forward()[0])),
-        "distlog": lambda: with_distlog(loop, scratch / str(next(turns)), shares),
-    }
-    peer = "Fabric, torchmetrics and TensorBoard"
-    if has("lightning_fabric", "torchmetrics"):
-        contestants[peer] = with_fabric(loop, scratch / "peer")
-    results = take_turns(contestants, rounds=25)
+    plain = {"no logging": lambda: timed(lambda: loop.backward(loop.forward()[0]))}
+    ours = {"distlog": lambda: with_distlog(loop, scratch / str(next(turns)), shares)}
+    results = take_turns(plain | ours, rounds=101)  # turns differ by more than logging costs
     compare("a DDP step with 20 scalars and two timers", results, overhead=["no logging"])
-    calls, threads = map(statistics.median, zip(*shares[1:], strict=True))
-    say(f"    the writer's CPU over the step: {calls:.2%} in calls, {threads:.2%} in its threads")
-    if peer in results:
+    medians = torch.tensor(shares[1:]).median(0, keepdim=True).values
+    for rank, (calls, threads) in enumerate(distlog.gather(medians).tolist()):
+        say(f"    rank {rank}'s CPU over the step: {calls:.2%} in calls, {threads:.2%} in threads")
+    if has("lightning_fabric", "torchmetrics"):
+        peer = "Fabric, torchmetrics and TensorBoard"
+        results = take_turns(plain | {peer: with_fabric(loop, scratch / "peer")}, rounds=11)
         compare(f"the same with {peer}", results, own=peer, overhead=["no logging"])
