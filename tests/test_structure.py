@@ -13,7 +13,7 @@ import pytest
 import distlog
 from tests.support.ranks import run
 
-LAYERS = "job device stats collectives measure loop media run sinks logger integrations cli".split()  # noqa: SIM905
+LAYERS = "job device stats collectives measure loop media run sinks logger integrations cli".split()
 PINNED = Path(__file__).parent / "fixtures/public_api.txt"
 MODULES = [
     m.name for m in pkgutil.walk_packages(distlog.__path__, "distlog.") if "__main__" not in m.name

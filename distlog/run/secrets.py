@@ -5,45 +5,16 @@ from collections.abc import Sequence
 
 MASK = "***"
 
-_SECRET_WORDS = {"password", "passwd", "passphrase", "secret", "secrets", "credential"} | {
-    "credentials",
-    "apikey",
-    "authorization",
-    "webhook",
-}
-_SECRET_KEYS = {
-    "api",
-    "access",
-    "private",
-    "secret",
-    "auth",
-    "wandb",
-    "license",
-    "signing",
-    "account",
-}
+_SECRET_WORDS = set(
+    "password passwd passphrase secret secrets credential credentials apikey authorization "
+    "webhook".split()
+)
+_SECRET_KEYS = set("api access private secret auth wandb license signing account".split())
 # "token" alone is a secret, but most settings that end in it describe a tokenizer.
-_VOCABULARY = {"bos", "eos", "pad", "unk", "sep", "cls", "mask", "start", "end", "stop", "per"} | {
-    "class",
-    "image",
-    "video",
-    "audio",
-    "special",
-    "next",
-    "last",
-    "first",
-    "max",
-    "min",
-    "eot",
-    "eod",
-    "placeholder",
-    "initializer",
-    "blank",
-    "null",
-    "padding",
-    "reg",
-    "register",
-}
+_VOCABULARY = set(
+    "bos eos pad unk sep cls mask start end stop per class image video audio special next last "
+    "first max min eot eod placeholder initializer blank null padding reg register".split()
+)
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)[^\s/]{1,512}@")
 _URL_PARAMETER = re.compile(r"([?&])([\w-]{1,64})=([^\s&]+)")
 _known: list[str] = []

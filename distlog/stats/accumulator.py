@@ -24,6 +24,8 @@ CAPACITY = 4096
 _Tensor = torch.Tensor
 _dtype_of = attrgetter("dtype")
 _NUMBERS = (int, float)
+_INTEGERS = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+_STACKABLE = {torch.float64, torch.float32, torch.bfloat16, torch.float16, *_INTEGERS}
 _NO_LANE: tuple[Lane | None, Tray | None] = None, None
 
 
@@ -259,12 +261,3 @@ def _stacked(items: list[Any]) -> torch.Tensor | None:
     except RuntimeError:  # shapes or devices differ
         return None
     return row.detach() if row.requires_grad else row
-
-
-_STACKABLE = {torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.bool} | {
-    torch.int64,
-    torch.int32,
-    torch.int16,
-    torch.int8,
-    torch.uint8,
-}
