@@ -1,6 +1,8 @@
 """Moving each rank's bytes across the process group."""
 
 import itertools
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from distlog.device import streams
 from distlog.job.ranks import local_rank
 
 _SMALL = 2**20
+_DESTROYS_UNDER_GIL = torch.__version__ < "2.11"
 
 
 class Received(NamedTuple):
@@ -28,6 +31,19 @@ def wire_device(group: Any, own_devices: list[torch.device], on_accelerator: boo
         if device is not None and device.type == kind:
             return device
     return torch.device(kind, local_rank() % torch.get_device_module(kind).device_count())
+
+
+def run(collective: Callable[..., object], *tensors: Any, **options: Any) -> None:
+    """Call a collective, and on an older torch keep its tensors until gloo has let go of them.
+
+    Otherwise gloo's thread may be the one to free them, for which it needs the GIL, while
+    `destroy_process_group()` holds the GIL and waits for that thread.
+    """
+    counts = [(t, t._use_count()) for t in tensors if _DESTROYS_UNDER_GIL and t.is_cpu]
+    collective(*tensors, **options)
+    deadline = time.monotonic() + 1
+    while any(t._use_count() > count for t, count in counts) and time.monotonic() < deadline:
+        time.sleep(0.00005)
 
 
 def exchange(
@@ -53,18 +69,22 @@ def exchange(
         moved = [part if part.device == device else part.to(device) for part in parts]
         return moved[0] if len(moved) == 1 and not spare else torch.cat([*moved, empty(spare)])
 
+    def all_to_all(into: torch.Tensor, sent: torch.Tensor, ins: list[int], outs: list[int]) -> None:
+        splits = {"output_split_sizes": ins, "input_split_sizes": outs}
+        run(dist.all_to_all_single, into, sent, group=group, **splits)
+
     if width == 0:
         return Received(empty(0), starts)
     if dst is not None:
         incoming = sizes if own == dst else [0] * count
         outgoing = [sizes[own] if rank == dst else 0 for rank in range(count)]
         buffer = empty(sum(incoming))
-        dist.all_to_all_single(buffer, packed(sizes[own]), incoming, outgoing, group=group)
+        all_to_all(buffer, packed(sizes[own]), incoming, outgoing)
         return Received(buffer, starts)
     if device.type == "cpu" and count <= 8 and width * count <= _SMALL:
         # Sending straight to each rank takes gloo two thirds of the time that its ring does.
         buffer, copies = empty(sum(sizes)), packed(sizes[own]).repeat(count)
-        dist.all_to_all_single(buffer, copies, sizes, [sizes[own]] * count, group=group)
+        all_to_all(buffer, copies, sizes, [sizes[own]] * count)
         return Received(buffer, starts)
     if width * count > 2 * sum(sizes) + _SMALL:
         # Padding every rank to the largest batch would cost more memory than the result.
@@ -76,9 +96,9 @@ def exchange(
             strict=True,
         ):
             if len(part):
-                dist.broadcast(part, source, group=group)
+                run(dist.broadcast, part, src=source, group=group)
         return Received(buffer, starts)
     buffer = empty(width * count)
     all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    all_gather(buffer, packed(width), group=group)
+    run(all_gather, buffer, packed(width), group=group)
     return Received(buffer, list(range(0, width * count, width)))

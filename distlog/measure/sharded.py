@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distlog.collectives.exchange import wire_device
+from distlog.collectives.exchange import run, wire_device
 from distlog.collectives.rollcall import agree, contrast
 from distlog.job.errors import RankMismatchError
 from distlog.measure.norms import norms
@@ -50,7 +50,7 @@ def _norms_over(mesh: Any, parameters: list[Any]) -> torch.Tensor | None:
         shares = shares.pin_memory()
     squares = local.to(device).double().square() * shares.to(device, non_blocking=True)
     for group in groups:
-        dist.all_reduce(squares, group=group)
+        run(dist.all_reduce, squares, group=group)
     return squares.sqrt().view(2, -1)
 
 
