@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import distlog
+from distlog.cli.demo import torchrun
 from tests.support.logs import quiet, written
 from tests.support.pictures import pixels
-from tests.support.ranks import ROOT, needs_fsdp2_on_cpu, on_ranks, run, torchrun
+from tests.support.ranks import ROOT, needs_fsdp2_on_cpu, on_ranks, run
 
 pytestmark = pytest.mark.ranks
 EXAMPLES = ROOT / "examples"

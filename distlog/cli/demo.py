@@ -9,6 +9,13 @@ from pathlib import Path
 from distlog.run import lock, manifest
 
 
+def torchrun(ranks: int, *arguments: str) -> list[str]:
+    """The command for a job on this machine alone, on any free port."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [*launcher, *loopback, *arguments]
+
+
 def demo(out: Path, ranks: int) -> int:
     if not 1 <= ranks <= 64:
         raise ValueError(f"--ranks is {ranks}; use 1 to 64")
@@ -17,12 +24,8 @@ def demo(out: Path, ranks: int) -> int:
         raise ValueError(f"{out} holds a run that the demo would hide; choose another --out")
     if lock.is_held(out):
         raise ValueError(f"a live job is writing to {out}; choose another --out")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    job = ["-m", "distlog.cli.demo_job", str(out.absolute())]
-    status = subprocess.call(
-        [*torchrun, *loopback, *job], env={"OMP_NUM_THREADS": "1", **os.environ}
-    )
+    job = torchrun(ranks, "-m", "distlog.cli.demo_job", str(out.absolute()))
+    status = subprocess.call(job, env={"OMP_NUM_THREADS": "1", **os.environ})
     if status == 0:
         path = shlex.quote(str(out))
         print(f"\nSee the run with:\n  distlog show {path}\n  tensorboard --logdir {path}")

@@ -72,10 +72,10 @@ class Stopwatch:
         if len(self._unread) % 256 == 0:
             self.collect()
 
-    def collect(self, *, wait: bool = False) -> bool:
+    def collect(self) -> bool:
         """Add the spans that are over to `seconds`, and say whether that was all of them."""
         read = 0
-        while read < len(self._unread) and (wait or self._unread[read].is_over()):
+        while read < len(self._unread) and self._unread[read].is_over():
             self.seconds += self._unread[read].seconds()
             read += 1
         del self._unread[:read]

@@ -34,7 +34,7 @@ def peak_memory(device: torch.device | str | int | None = None, *, reset: bool =
 def _peak_resident_set(reset: bool) -> int:
     peak = _most_resident()
     # On Linux that survives exec, so until it has grown it may be the launcher's peak. VmHWM is
-    # always this process's own, but takes ten times as long to read.
+    # always this process's own, but is slower to read.
     if peak <= _INHERITED:
         with contextlib.suppress(OSError, IndexError):
             peak = int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024

@@ -77,7 +77,7 @@ class SampleLogger:
             return False
         self._last[split] = step, index
         session = self._log._session
-        if self._writer_only and rank() != (session.options.ranks or (0,))[0]:
+        if self._writer_only and rank() != session.options.writer_rank:
             return True
         # Inside the phase of the same name, the Logger adds the prefix itself.
         prefix = "" if session.recorder.phase == split else f"{split}/"

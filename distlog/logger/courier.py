@@ -90,7 +90,8 @@ class Courier:
         for _ in range(len(items)):
             item = items.popleft()
             if isinstance(item, Window):
-                host_peak = host_peak or peak_memory("cpu")
+                if item.is_on_host and item.steps:  # no other window reports it
+                    host_peak = host_peak or peak_memory("cpu")
                 for name, entries in item.by_row(self._options.peak_flops, host_peak):
                     self._route.send(wire.pack_window(name, item.start, entries))
                 continue

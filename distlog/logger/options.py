@@ -25,6 +25,10 @@ class Options:
     timeout: float
     stall_after: float | None
 
+    @property
+    def writer_rank(self) -> int:
+        return self.ranks[0] if self.ranks else 0
+
 
 def schedule(name: str, every: int | Every) -> Every:
     """A number stands for its multiples, and 0 is one of them."""

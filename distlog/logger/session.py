@@ -214,7 +214,7 @@ class Session:
         # A child of mp.spawn looks like rank 0 until it has a process group.
         is_sure = self._identity or launcher_identity() or not multiprocessing.parent_process()
         own = (self._identity or identity()).rank
-        if is_sure and own == (self.options.ranks or (0,))[0]:
+        if is_sure and own == self.options.writer_rank:
             for sink in self.options.sinks:
                 if isinstance(sink, Console):
                     with contextlib.suppress(OSError, ValueError):

@@ -35,8 +35,8 @@ class Tally(NamedTuple):
     folded: dict[str, Stat]
     parcels: list[Parcel]
 
-    def collect(self, *, wait: bool = False) -> bool:
-        return all(parcel.collect(wait=wait) for parcel in self.parcels)
+    def collect(self) -> bool:
+        return all(parcel.collect() for parcel in self.parcels)
 
     def stats(self) -> dict[str, Stat]:
         """Call after `collect`. Makes no device call."""

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from distlog.cli.demo import torchrun
+
 # Each part's number of ranks. With none, it runs as a plain process.
 PARTS = {
     "recording": 2,
@@ -45,12 +47,10 @@ def main():
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}")
     print(f"torch {torch.__version__}, {os.cpu_count()} cores; median (quartiles) over rounds")
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     for name in args.parts or [part for part in PARTS if part != "gpu"]:
         print(f"\n{name}", flush=True)
-        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={PARTS[name]}", *loopback]
         worker = ["-m", "scripts.bench", "--worker", name]
-        command = [sys.executable, *(torchrun if PARTS[name] else []), *worker]
+        command = torchrun(PARTS[name], *worker) if PARTS[name] else [sys.executable, *worker]
         if status := subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1"}):
             sys.exit(status)
     return None

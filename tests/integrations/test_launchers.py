@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import distlog
-from tests.support.ranks import finish, free_port, launch, run, torchrun
+from distlog.cli.demo import torchrun
+from tests.support.ranks import finish, free_port, launch, run
 from tests.support.readers import wandb_runs
 
 pytestmark = pytest.mark.ranks

@@ -5,7 +5,6 @@ import os
 import pickle
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import traceback
@@ -136,12 +135,6 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
-
-
-def torchrun(size, *arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [*launcher, *loopback, *arguments]
 
 
 def launch(command, **options):
