@@ -54,7 +54,7 @@ def members(group: Group, call: str) -> list[int]:
 def agree(
     call: str, describe_own: Callable[[], Any], decide: Decide, group: Group, timeout: float | None
 ) -> Any:
-    """Post `describe_own()`, and return what `decide` made of all ranks' cards. Both are JSON.
+    """Intake `describe_own()`, and return what `decide` made of all ranks' cards. Both are JSON.
 
     An error in `describe_own` is posted too, so that the other ranks do not wait for this one.
     """

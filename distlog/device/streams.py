@@ -78,6 +78,14 @@ def is_capturing(device: torch.device | None) -> bool:
     return stream is not None and stream.is_capturing()
 
 
+def refuse_capture(stream: Stream | None, what: str) -> None:
+    if stream is not None and stream.is_capturing():
+        raise RuntimeError(
+            f"{what} was recorded during CUDA graph capture, where it would count once and not "
+            "once per replay; record the graph's output after each replay"
+        )
+
+
 def active_device() -> torch.device:
     return active_accelerator() or torch.device("cpu")
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from distlog.job.checks import whole_number
-from distlog.job.ranks import rank
 from distlog.logger.logger import Logger
 from distlog.logger.options import schedule
 from distlog.loop.evaluating import check_autocast, evaluating
@@ -76,11 +75,10 @@ class SampleLogger:
         if not force and (not every(index) or self._last.get(split) == (step, index)):
             return False
         self._last[split] = step, index
-        session = self._log._session
-        if self._writer_only and rank() != session.options.writer_rank:
+        if self._writer_only and not self._log.is_writer:
             return True
         # Inside the phase of the same name, the Logger adds the prefix itself.
-        prefix = "" if session.recorder.phase == split else f"{split}/"
+        prefix = "" if self._log.current_phase == split else f"{split}/"
         with evaluating(model, autocast=self._autocast):
             drawn = {
                 hook: getattr(owner, hook)(batch, **kwargs)

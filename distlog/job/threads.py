@@ -13,5 +13,9 @@ def start_thread(name: str, target: Callable[..., object], *args: object) -> thr
     return thread
 
 
+def own_threads() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if thread.name.startswith(_PREFIX)]
+
+
 def on_own_thread() -> bool:
     return threading.current_thread().name.startswith(_PREFIX)

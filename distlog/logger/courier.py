@@ -12,13 +12,13 @@ from distlog.logger import wire
 from distlog.logger.endings import Ending
 from distlog.logger.health.stalls import StackSampler, main_thread_stack
 from distlog.logger.options import Options
-from distlog.logger.post import Post
 from distlog.logger.rank_log import RankLog
 from distlog.logger.recorder import Recorder
 from distlog.logger.routes.mailbox import TICK
 from distlog.logger.routes.route import Route
 from distlog.logger.window import Window
 from distlog.logger.worker import Worker
+from distlog.recording.intake import Intake
 from distlog.run.codec import LEVELS
 from distlog.run.records import Alert, Message
 from distlog.run.secrets import mask_text
@@ -30,7 +30,7 @@ class Courier:
     def __init__(
         self,
         options: Options,
-        post: Post,
+        post: Intake,
         recorder: Recorder,
         route: Route,
         rank_log: RankLog,

@@ -4,36 +4,30 @@ import contextlib
 import logging
 import os
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, NoReturn, Self, TypeAlias, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from distlog.job.checks import check_key, check_state_format, positive_number, whole_number
 from distlog.job.eager import eager
-from distlog.job.ranks import name_ranks
+from distlog.job.ranks import name_ranks, rank
+from distlog.logger import media_calls
 from distlog.logger.handler import Handler
+from distlog.logger.media_calls import FromRanks
 from distlog.logger.options import Options, make_sinks, rank_list, schedule
 from distlog.logger.session import Session
 from distlog.logger.timing import TimedBlock, TimedLoader
 from distlog.loop.every import Every
 from distlog.measure.streaming_means import StreamingMeans
-from distlog.media.audio import audio_draft
 from distlog.media.draft import Draft
-from distlog.media.histogram import histogram_draft
-from distlog.media.pictures import Look, images_draft, video_draft
-from distlog.media.plots import bars_draft, figure_draft, heatmap_draft, spectrogram_draft
 from distlog.run.config import plain_config
-from distlog.run.records import Text
 from distlog.sinks import Sink
 from distlog.stats.samples import Value
 
 T = TypeVar("T")
-FromRanks: TypeAlias = Literal["all"] | Iterable[int] | None
 
 STATE_FORMAT = 1
-MAX_TEXT_LENGTH = 2**20
 
 
 class Logger:
@@ -105,6 +99,16 @@ class Logger:
     def directory(self) -> Path:
         """The path given on this rank. Local; never waits."""
         return self._directory
+
+    @property
+    def current_phase(self) -> str | None:
+        """The phase that this thread's values go to, if any. Local; never waits."""
+        return self._session.recorder.phase or None
+
+    @property
+    def is_writer(self) -> bool:
+        """Whether this rank is the one that opens the sinks. Local; never waits."""
+        return rank() == self._session.options.writer_rank
 
     @eager
     def scalar(
@@ -181,131 +185,15 @@ class Logger:
         """Yield the loader's batches, timing the wait as `time/data`. Local; no device wait."""
         return TimedLoader(self._session, loader)
 
-    @eager
-    def images(
-        self,
-        key: str,
-        *batches: Any,
-        layout: str | None = None,
-        value_range: tuple[float, float] | None = None,
-        mean: Any = None,
-        std: Any = None,
-        captions: Sequence[str] | None = None,
-        limit: int | None = 16,
-        columns: int | None = None,
-        step: int | None = None,
-        from_ranks: FromRanks = None,
-    ) -> None:
-        """Log the first `limit` samples as a grid, with several batches side by side.
-
-        Local; never waits for the device. Like all media it is the writer's unless `from_ranks`
-        says otherwise, and it waits, up to `timeout`, only while too much media is queued.
-
-        uint8 is 0-255 and floats are 0-1, unless `value_range`, or `mean` and `std`, say
-        otherwise. `layout` is an einops pattern such as "b h w c"; with a `t`, frames form a strip.
-        """
-        look = Look(layout, value_range, mean, std, captions, limit, columns)
-        self._media(key, images_draft(f"images {key!r}", batches, look), step, from_ranks)
-
-    @eager
-    def video(
-        self,
-        key: str,
-        *clips: Any,
-        fps: float = 8,
-        format: str | None = None,
-        layout: str | None = None,
-        value_range: tuple[float, float] | None = None,
-        mean: Any = None,
-        std: Any = None,
-        captions: Sequence[str] | None = None,
-        limit: int | None = 16,
-        columns: int | None = None,
-        step: int | None = None,
-        from_ranks: FromRanks = None,
-    ) -> None:
-        """Log clips as "mp4" (the default, with `av`) or "gif". Local; no wait; see `images`."""
-        look = Look(layout, value_range, mean, std, captions, limit, columns)
-        self._media(key, video_draft(f"video {key!r}", clips, look, fps, format), step, from_ranks)
-
-    @eager
-    def audio(
-        self,
-        key: str,
-        waveform: Any,
-        *,
-        sample_rate: int,
-        format: str = "wav",
-        step: int | None = None,
-        from_ranks: FromRanks = None,
-    ) -> None:
-        """Log `(samples,)`, or 2-D either way round, as "wav" or "flac". Local; no device wait."""
-        draft = audio_draft(f"audio {key!r}", waveform, sample_rate, format)
-        self._media(key, draft, step, from_ranks)
-
-    @eager
-    def heatmap(
-        self, key: str, matrix: Any, *, step: int | None = None, from_ranks: FromRanks = None
-    ) -> None:
-        """Plot a matrix with a colour bar. Local; never waits for the device."""
-        self._media(key, heatmap_draft(f"heatmap {key!r}", matrix), step, from_ranks)
-
-    @eager
-    def spectrogram(
-        self, key: str, power: Any, *, step: int | None = None, from_ranks: FromRanks = None
-    ) -> None:
-        """Plot `(frequencies, frames)` of power in decibels. Local; never waits for the device."""
-        self._media(key, spectrogram_draft(f"spectrogram {key!r}", power), step, from_ranks)
-
-    @eager
-    def bars(
-        self,
-        key: str,
-        heights: Any,
-        *,
-        x_range: tuple[float, float] = (0, 1),
-        step: int | None = None,
-        from_ranks: FromRanks = None,
-    ) -> None:
-        """Plot values that are already binned over `x_range`. Local; no device wait."""
-        self._media(key, bars_draft(f"bars {key!r}", heights, x_range), step, from_ranks)
-
-    @eager
-    def figure(
-        self,
-        key: str,
-        matplotlib_figure: Any,
-        *,
-        step: int | None = None,
-        from_ranks: FromRanks = None,
-    ) -> None:
-        """Log a figure, which is drawn at the call and left open. Local; no device wait."""
-        self._media(key, figure_draft(f"figure {key!r}", matplotlib_figure), step, from_ranks)
-
-    @eager
-    def histogram(
-        self,
-        key: str,
-        values: Any,
-        *,
-        bins: int = 64,
-        step: int | None = None,
-        from_ranks: FromRanks = None,
-    ) -> None:
-        """Log the distribution of `values`. Local; never waits for the device."""
-        self._media(key, histogram_draft(f"histogram {key!r}", values, bins), step, from_ranks)
-
-    @eager
-    def text(
-        self, key: str, text: str, *, step: int | None = None, from_ranks: FromRanks = None
-    ) -> None:
-        """Log text, which every sink shows as typed. Local; never waits for the device."""
-        if not isinstance(text, str):
-            raise TypeError(f"text {key!r} is a {type(text).__name__}; pass a string")
-        if len(text) > MAX_TEXT_LENGTH:
-            raise ValueError(f"text {key!r} is over {MAX_TEXT_LENGTH:,} characters; shorten it")
-        if address := self._address(key, step, from_ranks):
-            self._session.post.put(Text(*address, text, time.time()))
+    images = media_calls.images
+    video = media_calls.video
+    audio = media_calls.audio
+    heatmap = media_calls.heatmap
+    spectrogram = media_calls.spectrogram
+    bars = media_calls.bars
+    figure = media_calls.figure
+    histogram = media_calls.histogram
+    text = media_calls.text
 
     @eager
     def debug(self, message: object, *args: object) -> None:
@@ -381,6 +269,12 @@ class Logger:
         address = self._address(key, step, from_ranks)
         if address and draft:
             self._session.submit(*address, draft)
+
+    def _record(
+        self, key: str, make: Callable[[int, str], Any], step: int | None, from_ranks: FromRanks
+    ) -> None:
+        if address := self._address(key, step, from_ranks):
+            self._session.post.put(make(*address))
 
     def _address(self, key: str, step: int | None, from_ranks: FromRanks) -> tuple[int, str] | None:
         """The step and full key of an item, or None if it is not this rank's to log."""

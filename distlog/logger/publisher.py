@@ -9,9 +9,9 @@ from distlog.job.notice import describe, notice
 from distlog.job.threads import start_thread
 from distlog.logger.endings import run_first_at_exit
 from distlog.logger.options import Options
-from distlog.logger.post import Post
-from distlog.logger.wire import Files
 from distlog.logger.worker import Worker
+from distlog.media.draft import Files
+from distlog.recording.intake import Intake
 from distlog.run import media_files
 from distlog.run.directory import RunDirectory
 from distlog.run.provenance import git_facts
@@ -29,7 +29,7 @@ class Publisher:
         self,
         options: Options,
         world_size: int,
-        post: Post,
+        post: Intake,
         progress: Callable[[], Progress],
     ) -> None:
         self._post, self._timeout = post, options.timeout

@@ -12,6 +12,7 @@ import weakref
 import zlib
 
 from distlog.device import streams
+from distlog.job import forks  # noqa: F401
 from distlog.job.notice import describe, notice
 from distlog.job.ranks import (
     Identity,
@@ -25,14 +26,14 @@ from distlog.logger import endings
 from distlog.logger.courier import Courier
 from distlog.logger.endings import Ending
 from distlog.logger.options import Options
-from distlog.logger.post import Post
 from distlog.logger.rank_log import RankLog
 from distlog.logger.recorder import Recorder
 from distlog.logger.routes.route import Nowhere, Route
 from distlog.logger.routes.to_self import ToSelf
 from distlog.logger.routes.to_writer import ToWriter
-from distlog.logger.studio import Studio
 from distlog.media.draft import Draft
+from distlog.recording.intake import Intake
+from distlog.recording.media_queue import MediaQueue
 from distlog.run.codec import LEVELS
 from distlog.run.records import Message
 from distlog.run.secrets import mask_text
@@ -52,8 +53,8 @@ class Session:
         self.options = options
         self.lock = threading.RLock()
         self.recorder = Recorder(options.every)
-        self.post = Post(lambda: self.recorder.count)
-        self.studio = Studio(self.post, options.timeout, self.warn_once)
+        self.post = Intake(lambda: self.recorder.count)
+        self.studio = MediaQueue(self.post, options.timeout, lambda item: self._files(item))
         self.is_closed = False
         # The ranks that take part, once started. Empty where this process sends nothing.
         self.ranks: tuple[int, ...] = ()
@@ -88,8 +89,6 @@ class Session:
 
     def submit(self, step: int, key: str, draft: Draft) -> None:
         """Without `lock`, since it may wait for room."""
-        if draft.warning:
-            self.warn_once(draft.warning)
         self.studio.submit(step, key, draft)
         self._needs_attention = True
 
@@ -140,7 +139,7 @@ class Session:
         self.lock = threading.RLock()
         self.recorder = Recorder(self.options.every)
         self.recorder.resume_at(self._inherited[0].count)
-        self.studio = Studio(self.post, 0, self.warn_once)
+        self.studio = MediaQueue(self.post, 0, lambda item: None)
         self._is_started = self._is_inert = True
         self._courier = self._ending = None
         self.ranks = ()
@@ -241,7 +240,7 @@ class Session:
         _by_place[place] = self
         if own in ranks:
             self.ranks, self.recorder.deliver = ranks, self.post.put
-            self.studio.deliver = route.send_files
+            self._files = route.send_files
             hello = f"rank {own} of {size} on {socket.gethostname()}, process {os.getpid()}"
             self.post.items.appendleft(
                 Message(self.recorder.count, own, "debug", hello, time.time())

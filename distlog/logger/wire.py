@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from distlog.logger.window import PAUSED, PEAK, RATE, SHARE, TIME, Name, Start
 from distlog.media.draft import Encoded
+from distlog.media.draft import Files as Files
 from distlog.run import codec
 from distlog.run.codec import typed
 from distlog.stats.stat import OPS, Stat
@@ -50,12 +51,6 @@ class Hello(NamedTuple):
 class Stack(NamedTuple):
     step: int
     text: str
-
-
-class Files(NamedTuple):
-    step: int
-    key: str
-    encoded: Encoded
 
 
 def pack_window(name: Name, start: Start, entries: Sequence[tuple[str, Stat]]) -> bytes:

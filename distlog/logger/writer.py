@@ -14,11 +14,11 @@ from distlog.logger.health.starts import StartWatch
 from distlog.logger.health.stragglers import StragglerWatch
 from distlog.logger.merge import merge
 from distlog.logger.options import Options
-from distlog.logger.post import Post
 from distlog.logger.publisher import Publisher
 from distlog.logger.recorder import Position
 from distlog.logger.routes import mailbox
 from distlog.logger.routes.inbox import Batch
+from distlog.recording.intake import Intake
 from distlog.run.records import Row
 
 
@@ -29,7 +29,7 @@ class Writer:
         self,
         options: Options,
         ranks: Sequence[int],
-        post: Post,
+        post: Intake,
         publisher: Publisher,
         on_files: Callable[[wire.Files], None],
         on_too_late: Callable[[int, bytes], object],

@@ -20,6 +20,14 @@ class Encoded(NamedTuple):
     captions: tuple[str, ...] = ()
 
 
+class Files(NamedTuple):
+    """An encoded item, on its way to the run directory."""
+
+    step: int
+    key: str
+    encoded: Encoded
+
+
 class Bins(NamedTuple):
     counts: tuple[int, ...]
     edges: tuple[float, ...]

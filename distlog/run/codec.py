@@ -6,7 +6,7 @@ import math
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from distlog.run.records import Alert, Histogram, Media, Message, Row, Text
+from distlog.run.records import Alert, Histogram, Media, Message, Row, Table, Text
 
 FORMAT = 1
 # What decoding raises for input that is not what it should be.
@@ -22,7 +22,7 @@ MALFORMED = (
 MEDIA_KINDS = ("image", "video", "audio")
 LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 
-Event = Media | Text | Histogram | Message | Alert
+Event = Media | Text | Table | Histogram | Message | Alert
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
@@ -86,7 +86,19 @@ def event_fields(event: Event, directory: Path | None = None) -> dict[str, Any]:
             assert directory is not None
             value = value.relative_to(directory).as_posix()
         fields[field.name] = value
+    if isinstance(event, Table):
+        fields["columns"] = {name: list(map(_cell, cells)) for name, cells in event.columns.items()}
     return fields
+
+
+def _cell(cell: object) -> object:
+    """A non-finite number goes in a list, which tells it from the text "NaN"."""
+    return [strict(cell)] if isinstance(cell, float) and not math.isfinite(cell) else cell
+
+
+def _parse_cells(cells: Any) -> tuple[Any, ...]:
+    given = _each(cells, str, float, int, bool, list, type(None))
+    return tuple(_NON_FINITE[cell[0]] if type(cell) is list else cell for cell in given)
 
 
 def parse_event(fields: dict[str, Any], directory: Path | None = None) -> Event:
@@ -101,6 +113,9 @@ def parse_event(fields: dict[str, Any], directory: Path | None = None) -> Event:
     key = typed(fields["key"], str)
     if kind == "text":
         return Text(step, key, typed(fields["text"], str), time)
+    if kind == "table" and len(set(map(len, fields["columns"].values()))) <= 1:
+        columns = {name: _parse_cells(cells) for name, cells in fields["columns"].items()}
+        return Table(step, key, columns, time)
     if kind == "histogram" and len(fields["edges"]) == len(fields["counts"]) + 1 > 1:
         counts, edges = _each(fields["counts"], int), _each(fields["edges"], float, int)
         return Histogram(step, key, counts, edges, typed(fields["non_finite"], int), time)

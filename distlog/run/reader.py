@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distlog.run import codec, lock, manifest
-from distlog.run.records import Alert, Histogram, Media, Row, Text
+from distlog.run.records import Alert, Histogram, Media, Row, Table, Text
 
 T = TypeVar("T")
 
@@ -50,11 +50,12 @@ class Run:
         rows = [row for row in rows if row.step <= limit(row.attempt)]
         self.rows: list[Row] = _one_per_step_and_phase(rows)
         self.alerts: list[Alert] = [event for _, event in events if isinstance(event, Alert)]
-        self.events: list[Media | Text | Histogram] = sorted(
+        self.events: list[Media | Text | Table | Histogram] = sorted(
             (
                 event
                 for attempt, event in events
-                if isinstance(event, Media | Text | Histogram) and event.step <= limit(attempt)
+                if isinstance(event, Media | Text | Table | Histogram)
+                and event.step <= limit(attempt)
             ),
             key=lambda event: event.step,
         )

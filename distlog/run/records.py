@@ -40,6 +40,16 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True)
+class Table:
+    """Equally long columns by name. A cell is text, a number or None."""
+
+    step: int
+    key: str
+    columns: Mapping[str, tuple[str | float | None, ...]]
+    time: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Histogram:
     """`counts[i]` values lie from `edges[i]` to `edges[i + 1]`; `non_finite` more lie nowhere."""
 
@@ -73,7 +83,7 @@ class Alert:
     time: float = 0.0
 
 
-Record: TypeAlias = Row | Media | Text | Histogram | Message | Alert
+Record: TypeAlias = Row | Media | Text | Table | Histogram | Message | Alert
 
 
 @dataclass(frozen=True, slots=True)

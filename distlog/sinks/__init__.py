@@ -9,6 +9,7 @@ from distlog.run.records import (
     Record,
     Row,
     RunInfo,
+    Table,
     Text,
 )
 from distlog.sinks.console import Console
@@ -31,6 +32,7 @@ __all__ = [
     "Row",
     "RunInfo",
     "Sink",
+    "Table",
     "TensorBoard",
     "Text",
     "Wandb",

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from distlog.device import streams
+from distlog.device.streams import refuse_capture as refuse_capture
 from distlog.device.tensors import real_tensor
 
 Value: TypeAlias = float | np.number[Any] | np.bool_ | torch.Tensor | np.ndarray[Any, Any]
@@ -89,14 +90,6 @@ def _checked(value: object, what: str) -> Snapshot:
     raise TypeError(
         f"{what} is a {type(value).__name__}; pass a real number, a tensor or an array ({fix})"
     )
-
-
-def refuse_capture(stream: streams.Stream | None, what: str) -> None:
-    if stream is not None and stream.is_capturing():
-        raise RuntimeError(
-            f"{what} was recorded during CUDA graph capture, where it would count once and not "
-            "once per replay; record the graph's output after each replay"
-        )
 
 
 def _copy(item: Snapshot, count: int) -> Snapshot:

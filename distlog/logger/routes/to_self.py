@@ -9,13 +9,13 @@ from distlog.job.store import Store
 from distlog.logger import wire
 from distlog.logger.endings import Ending
 from distlog.logger.options import Options
-from distlog.logger.post import Post
 from distlog.logger.publisher import Publisher
 from distlog.logger.recorder import Position
 from distlog.logger.routes.inbox import Inbox
 from distlog.logger.routes.outbox import Welcome
 from distlog.logger.routes.undelivered import keep_in_log
 from distlog.logger.writer import Writer
+from distlog.recording.intake import Intake
 from distlog.run import codec
 from distlog.run.records import Progress
 
@@ -29,7 +29,7 @@ class ToSelf:
         options: Options,
         ranks: Sequence[int],
         job_size: int,
-        post: Post,
+        post: Intake,
         connect: Callable[[], Store | None],
         progress: Callable[[], Progress],
         on_files: Callable[[wire.Files], None],

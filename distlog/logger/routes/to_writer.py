@@ -9,11 +9,11 @@ from distlog.job.store import Store
 from distlog.logger import wire
 from distlog.logger.endings import Ending
 from distlog.logger.options import Options
-from distlog.logger.post import Post
 from distlog.logger.rank_log import RankLog
 from distlog.logger.recorder import Position
 from distlog.logger.routes.outbox import Outbox
 from distlog.logger.routes.undelivered import keep_in_log
+from distlog.recording.intake import Intake
 from distlog.run import codec
 from distlog.run.records import Message
 
@@ -23,7 +23,7 @@ class ToWriter:
         self,
         options: Options,
         ranks: Sequence[int],
-        post: Post,
+        post: Intake,
         connect: Callable[[], Store | None],
         rank_log: RankLog,
     ) -> None:

@@ -5,12 +5,12 @@ import time
 
 from distlog.logger import wire
 from distlog.logger.merge import Windows, merge
-from distlog.logger.post import Post
+from distlog.recording.intake import Intake
 from distlog.run import codec
 from distlog.run.records import Histogram, Message, Text
 
 
-def keep_in_log(post: Post, rank: int, message: bytes) -> bool:
+def keep_in_log(post: Intake, rank: int, message: bytes) -> bool:
     """Put a message that the writer will not use in this rank's log. True if it was a window."""
     item = wire.unpack(message)
     if isinstance(item, wire.PackedWindow):

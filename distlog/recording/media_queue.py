@@ -12,11 +12,9 @@ from distlog.device import streams
 from distlog.device.transfer import Download
 from distlog.job.notice import describe
 from distlog.job.threads import start_thread
-from distlog.logger.post import Post
-from distlog.logger.wire import Files
-from distlog.media.draft import Bins, Draft, Part, Warn
+from distlog.media.draft import Bins, Draft, Files, Part
+from distlog.recording.intake import Intake
 from distlog.run.records import Histogram
-from distlog.stats.samples import refuse_capture
 
 # The promised 512 MiB, less room for spare buffers and for the item being encoded.
 MOST_WAITING = 384 * 2**20
@@ -39,12 +37,11 @@ class _Job(NamedTuple):
     size: int
 
 
-class Studio:
+class MediaQueue:
     """Recording threads submit, and a thread of its own encodes. `_changed` guards all state."""
 
-    def __init__(self, post: Post, timeout: float, warn: Warn) -> None:
-        self.deliver: Callable[[Files], None] = lambda item: None
-        self._post, self._timeout, self._warn = post, timeout, warn
+    def __init__(self, intake: Intake, timeout: float, deliver: Callable[[Files], None]) -> None:
+        self._intake, self._timeout, self._deliver = intake, timeout, deliver
         self._in_flight: deque[_Job] = deque()
         self._queue: deque[_Job | Files] = deque()
         self._load = self._jobs = 0
@@ -57,7 +54,9 @@ class Studio:
         return self._jobs > 0
 
     def submit(self, step: int, key: str, draft: Draft) -> None:
-        """Snapshot the item. Waits only while the studio is full."""
+        """Snapshot the item. Waits only while the queue is full."""
+        if draft.warning:
+            self._warn(draft.warning)
         parts = draft.load()
         pieces: list[_Piece | Part] = []
         size = 1024
@@ -65,7 +64,7 @@ class Studio:
         with torch.no_grad():
             for part in parts:
                 stream = streams.of(part.tensor)
-                refuse_capture(stream, repr(key))
+                streams.refuse_capture(stream, repr(key))
                 # A plain copy is the quickest snapshot on the CPU, until it takes too much room.
                 if stream is None and not is_large:
                     pieces.append(part)
@@ -110,20 +109,23 @@ class Studio:
             self._spares.clear()
             self._changed.notify_all()
 
+    def _warn(self, text: str) -> None:
+        self._intake.warn_once(text, text)
+
     def _reserve(self, key: str, size: int, patience: float) -> bool:
         deadline = time.monotonic() + (patience if size <= MOST_WAITING else 0)
         with self._changed:
             while self._load + size > MOST_WAITING:
                 if self._closed or time.monotonic() >= deadline:
-                    self._post.dropped += 1
-                    self._post.alert(
+                    self._intake.count_dropped()
+                    self._intake.alert(
                         "media",
                         f"dropped {key!r} ({size / 2**20:,.0f} MiB): too much media is waiting to "
                         "be encoded; log it less often, or lower limit=",
                         once="full",
                     )
                     return False
-                self.collect()  # this thread's own copies may be what fills the studio
+                self.collect()  # this thread's own copies may be what fills the queue
                 self._changed.wait(0.01)
             self._load += size
         return True
@@ -168,12 +170,12 @@ class Studio:
             job = self._queue.popleft()
         try:
             if isinstance(job, Files):
-                self.deliver(job)
+                self._deliver(job)
             else:
                 self._encode(job)
         except Exception as error:
             message = f"could not encode {job.key!r}: {describe(error)}. Training goes on"
-            self._post.alert("media", message, step=job.step, once=job.key)
+            self._intake.alert("media", message, step=job.step, once=job.key)
         with self._changed:
             self._jobs -= 1
             if isinstance(job, Files):
@@ -186,9 +188,9 @@ class Studio:
         parts = [[tensor.numpy() for tensor in piece.result()] for piece in job.pieces]
         product = job.draft.encode(parts, self._warn)
         if isinstance(product, Bins):
-            self._post.put(Histogram(job.step, job.key, *product, time.time()))
+            self._intake.put(Histogram(job.step, job.key, *product, time.time()))
         else:
-            self.deliver(Files(job.step, job.key, product))
+            self._deliver(Files(job.step, job.key, product))
 
 
 def _size(item: Files) -> int:

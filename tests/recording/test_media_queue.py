@@ -3,8 +3,8 @@ import threading
 import torch
 
 import distlog
-from distlog.logger import studio
 from distlog.media import pictures
+from distlog.recording import media_queue
 from tests.support.logs import alerts, quiet, train, written
 from tests.support.pictures import pixels
 
@@ -18,10 +18,10 @@ def test_media_is_snapshotted_at_the_call(tmp_path):
     assert [pixels(path).max() for path in distlog.read(tmp_path).media("x")[0]] == [1, 2, 3]
 
 
-def test_a_full_studio_waits_and_then_drops_with_an_alert(tmp_path, monkeypatch):
+def test_a_full_queue_waits_and_then_drops_with_an_alert(tmp_path, monkeypatch):
     gate, encode = threading.Event(), pictures.encode_png
     monkeypatch.setattr(pictures, "encode_png", lambda picture: gate.wait() and encode(picture))
-    monkeypatch.setattr(studio, "MOST_WAITING", 120_000)
+    monkeypatch.setattr(media_queue, "MOST_WAITING", 120_000)
     batch = torch.ones(3, 64, 64)  # 49,152 bytes
     with quiet(tmp_path, timeout=2) as log:
         for step in range(3):
@@ -59,8 +59,8 @@ def test_guesses_and_clamping_warn_once(tmp_path):
 
 
 def test_a_batch_too_large_to_queue_as_floats_is_converted_at_the_call(tmp_path, monkeypatch):
-    monkeypatch.setattr(studio, "MOST_WAITING", 20_000)
-    monkeypatch.setattr(studio, "_MOST_SPARE", 1000)
+    monkeypatch.setattr(media_queue, "MOST_WAITING", 20_000)
+    monkeypatch.setattr(media_queue, "_MOST_SPARE", 1000)
     with quiet(tmp_path) as log:
         log.images("x", torch.full((3, 64, 64), 0.5))
     assert (pixels(distlog.read(tmp_path).media("x")[0][0]) == 128).all()

@@ -8,14 +8,14 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from distlog.job.threads import on_own_thread
-from distlog.run.records import Alert
+from distlog.run.records import Alert, Message
 from distlog.run.secrets import mask_text
 
 _BUSY, _CROWDED, _MOST_QUEUED = 64, 512, 100_000
 _QUIET_PERIOD = 600.0
 
 
-class Post:
+class Intake:
     """Any thread puts; only the courier takes."""
 
     def __init__(self, step: Callable[[], int]) -> None:
@@ -55,6 +55,14 @@ class Post:
             about = (self.rank,) if ranks is None else tuple(ranks)
             at = self._step() if step is None else step
             self.items.append(Alert(kind, at, about, mask_text(message), time.time()))
+
+    def warn_once(self, topic: Hashable, text: str) -> None:
+        """A warning for the sinks, unless one on this topic has been given lately."""
+        if self.is_new(topic):
+            self.put(Message(self._step(), self.rank, "warning", text, time.time()))
+
+    def count_dropped(self) -> None:
+        self.dropped += 1
 
     def is_new(self, trouble: Hashable) -> bool:
         """False until the same trouble has stayed away for ten minutes."""

@@ -1,0 +1,1 @@
+"""What runs on the caller's thread: windows, phases, timers and media."""
