@@ -1,7 +1,7 @@
 """What sinks receive."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -102,6 +102,7 @@ class RunInfo:
 
     `last_step` is the furthest that earlier attempts got. `progress()` may be called at any time,
     from any thread; its `start_step` is final once the first training row has arrived.
+    `timeout` is the Logger's: the seconds that its `close()` waits for a sink.
     """
 
     directory: Path
@@ -113,3 +114,10 @@ class RunInfo:
     total_steps: int | None = None
     last_step: int = 0
     progress: Callable[[], Progress] = Progress
+    timeout: float = 30.0
+
+    def __setstate__(self, state: list[Any]) -> None:
+        # A pickle from an earlier version lacks the last fields.
+        for place, field in enumerate(fields(self)):
+            value = state[place] if place < len(state) else field.default
+            object.__setattr__(self, field.name, value)

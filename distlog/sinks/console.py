@@ -6,13 +6,14 @@ import time
 from typing import TYPE_CHECKING, TextIO
 
 from distlog.job.notice import emit
-from distlog.run.records import Alert, Message, Record, Row, RunInfo, Text
-from distlog.sinks.formatting import clock, number, one_line, printable
+from distlog.run.records import Alert, Message, Record, Row, RunInfo, Table, Text
+from distlog.sinks.formatting import cell, clock, number, one_line, printable
 
 if TYPE_CHECKING:
     from distlog.sinks.terminal import Terminal
 
 _MOST_TEXT = 2_000
+_MOST_TABLE_ROWS, _MOST_TABLE_COLUMNS, _WIDEST_CELL = 3, 6, 24
 
 
 class Console:
@@ -58,6 +59,8 @@ class Console:
         elif isinstance(record, Text):
             cut = record.text[:_MOST_TEXT] + (" [...]" if len(record.text) > _MOST_TEXT else "")
             self._print(record.time, f"step {record.step} {record.key}: {cut}", "info")
+        elif isinstance(record, Table):
+            self._print(record.time, _short_table(record), "info")
 
     def close(self) -> None:
         terminal, self._terminal = self._terminal, None
@@ -85,3 +88,20 @@ class Console:
             return
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
         emit(self._target, f"{stamp} {printable(text)}\n")
+
+
+def _short_table(table: Table) -> str:
+    """The table's size, and its top left corner."""
+    height = len(next(iter(table.columns.values()), ()))
+    columns = []
+    for name, cells in list(table.columns.items())[:_MOST_TABLE_COLUMNS]:
+        texts = [_short_cell(value) for value in (name, *cells[:_MOST_TABLE_ROWS])]
+        columns.append([text.ljust(max(map(len, texts))) for text in texts])
+    size = f"a table of {height:,} row(s) and {len(table.columns):,} column(s)"
+    lines = ("  " + "  ".join(texts).rstrip() for texts in zip(*columns, strict=True))
+    return "\n".join([f"step {table.step} {one_line(table.key)}: {size}", *lines])
+
+
+def _short_cell(value: str | float | None) -> str:
+    text = number(value) if isinstance(value, float) else one_line(cell(value)[: _WIDEST_CELL + 1])
+    return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."

@@ -4,6 +4,7 @@ TensorBoard's own writer blocks at ten queued events, and its pure-Python checks
 at 2-6 MB/s, so the framing is done here.
 """
 
+import html
 import io
 import itertools
 import json
@@ -11,7 +12,7 @@ import re
 import struct
 import time
 import wave
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from distlog.run.appender import Appender
 from distlog.run.config import flatten
-from distlog.run.records import Alert, Histogram, Media, Record, Row, Text
+from distlog.run.records import Alert, Histogram, Media, Record, Row, Table, Text
+from distlog.sinks.formatting import cell
 
 try:
     from google_crc32c import value as crc32c
@@ -62,6 +64,8 @@ class EventFile:
             _fill_histogram(add(tag=record.key).histo, record)
         elif isinstance(record, Text):
             _fill_text(add(tag=record.key), record.text)
+        elif isinstance(record, Table):
+            _fill_table(add(tag=record.key), record)
         elif isinstance(record, Alert):
             # A point replaces its tag's points from that step on, so alerts never go backwards,
             # and each repeats the earlier ones of its step.
@@ -98,9 +102,24 @@ def _hparam(value: Any) -> Any:
 def _fill_text(value: Any, text: str) -> None:
     # TensorBoard renders Markdown, so the text goes inside a fence longer than any of its own.
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    _fill_markdown(value, f"{fence}\n{text}\n{fence}")
+
+
+def _fill_table(value: Any, table: Table) -> None:
+    # As HTML on one line, inside which Markdown interprets nothing.
+    def line(tag: str, cells: Iterable[str | float | None]) -> str:
+        texts = (re.sub("\r\n?|\n", "<br>", html.escape(cell(one))) for one in cells)
+        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
+
+    head = line("th", table.columns)
+    body = "".join(line("td", cells) for cells in zip(*table.columns.values(), strict=True))
+    _fill_markdown(value, f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
+
+
+def _fill_markdown(value: Any, markdown: str) -> None:
     value.metadata.plugin_data.plugin_name = "text"
     value.tensor.dtype = DT_STRING
-    value.tensor.string_val.append(_utf8(f"{fence}\n{text}\n{fence}"))
+    value.tensor.string_val.append(_utf8(markdown))
 
 
 def _fill_media(value: Any, media: Media) -> None:

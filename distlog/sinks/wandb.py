@@ -15,7 +15,7 @@ from distlog.job.checks import require
 from distlog.job.notice import describe, notice
 from distlog.run.config import plain_config
 from distlog.run.media_files import safe_name
-from distlog.run.records import Alert, Histogram, Media, Record, Row, RunInfo, Text
+from distlog.run.records import Alert, Histogram, Media, Record, Row, RunInfo, Table, Text
 
 # W&B drops whatever arrives below its own step, so charts use this key as their axis.
 STEP_KEY = "distlog/step"
@@ -65,6 +65,10 @@ class Wandb:
             text = html.escape(record.text).encode("ascii", "xmlcharrefreplace").decode()
             page = self._wandb.Html(f'<pre style="white-space:pre-wrap">{text}</pre>', inject=False)
             self._log_file(record.step, record.key, page)
+        elif isinstance(record, Table):
+            rows = [list(cells) for cells in zip(*record.columns.values(), strict=True)]
+            table = self._wandb.Table(list(record.columns), rows, allow_mixed_types=True)
+            self._log_file(record.step, record.key, table)
         elif isinstance(record, Histogram):
             bins = self._wandb.Histogram(np_histogram=(list(record.counts), list(record.edges)))
             self._log(record.step, {record.key: bins})

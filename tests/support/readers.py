@@ -11,7 +11,18 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+from distlog.sinks import RunInfo
 from tests.support.ranks import launch, until
+
+
+def replay(sink, directory, records, **info):
+    """Give `records` to a sink as the writer would."""
+    facts = {"run_id": "abc123", "name": "main", "attempt": 0, "config": {}, "world_size": 1}
+    sink.open(RunInfo(directory, **facts | info))
+    for record in records:
+        sink.write(record)
+        getattr(sink, "flush", lambda: None)()
+    sink.close()
 
 
 def tensorboard_events(directory):
