@@ -1,30 +1,13 @@
 """Exact, non-blocking logging for multi-rank PyTorch training."""
 
+# ruff: noqa: F405
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
 from distlog import sinks
-from distlog.collectives.gather import gather
-from distlog.collectives.reduce import Spread, reduce, spread
-from distlog.device.memory import peak_memory
-from distlog.device.timer import Timer
-from distlog.integrations.fabric import FabricLogger
-from distlog.integrations.samples import SampleLogger
-from distlog.job.errors import RankMismatchError, RankTimeoutError
-from distlog.job.ranks import (
-    is_rank_zero,
-    local_rank,
-    rank,
-    rank_zero_only,
-    rank_zero_print,
-    world_size,
-)
 from distlog.job.version import __version__
-from distlog.logger.logger import Logger
-from distlog.loop.evaluating import evaluating
-from distlog.loop.every import Every
-from distlog.loop.unpadded import unpadded
-from distlog.measure.grad_stats import grad_stats
-from distlog.measure.streaming_means import StreamingMeans
-from distlog.media.save import save_audio, save_images, save_spectrogram, save_video
-from distlog.run.reader import Run, read
+from distlog.reading.run import Run, read
 
 __all__ = [
     "Every",
@@ -58,3 +41,25 @@ __all__ = [
     "unpadded",
     "world_size",
 ]
+
+
+def _import_training() -> None:
+    training = importlib.import_module("distlog._training")
+    globals().update({name: getattr(training, name) for name in training.__all__})
+
+
+if TYPE_CHECKING:
+    from distlog._training import *  # noqa: F403
+elif "torch" in sys.modules:
+    _import_training()
+else:
+    # Reading a run must not cost torch's import. The first name that needs it brings all of them,
+    # so that nothing is left to import inside a compiled function or a signal handler.
+    def __getattr__(name):
+        if name in __all__:
+            _import_training()
+            return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TextIO, TypeVar
 
 from distlog.job.notice import describe, notice
+from distlog.reading.run import Run, read
 from distlog.run import codec
-from distlog.run.reader import Run, read
 from distlog.run.records import Media, Record, RunInfo
 from distlog.sinks import TensorBoard, Wandb
 

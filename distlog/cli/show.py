@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from distlog.run.reader import Run, read
+from distlog.reading.run import Run, read
 from distlog.run.records import Media
 from distlog.sinks.formatting import clock, is_timing, number, one_line, printable, seconds
 

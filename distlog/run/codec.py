@@ -1,10 +1,14 @@
 """Records as strict JSON. Decoding checks every type, since files and the store are not trusted."""
 
+import codecs
 import dataclasses
 import json
 import math
+import operator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from distlog.run.records import Alert, Histogram, Media, Message, Row, Table, Text
 
@@ -18,17 +22,45 @@ MALFORMED = (
     AttributeError,
     ArithmeticError,
     RecursionError,
+    msgspec.MsgspecError,
 )
 MEDIA_KINDS = ("image", "video", "audio")
 LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 
 Event = Media | Text | Table | Histogram | Message | Alert
+Time = Annotated[float, msgspec.Meta(ge=0, lt=2**37)]  # Unix time that every calendar can show
+Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_head_fields = operator.itemgetter("_step", "_phase", "_time", "_attempt", "_ranks")
+_RECORDS = {"alert": Alert, "message": Message, "text": Text, "histogram": Histogram}
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+class RowHead(msgspec.Struct, array_like=True):
+    """The fields of a row that are not its values."""
+
+    step: Int64
+    phase: str | None
+    time: Time
+    attempt: Int64
+    ranks: Int64
 
 
 def line(fields: dict[str, Any]) -> bytes:
     return _encode(fields).encode() + b"\n"
+
+
+def parse_line(text: bytes) -> dict[str, Any]:
+    try:
+        fields: dict[str, Any] = typed(msgspec.json.decode(text), dict)
+    except msgspec.DecodeError:  # json is slower, but reads a lone surrogate and a bare NaN
+        fields = typed(json.loads(text.removeprefix(codecs.BOM_UTF8).decode()), dict)
+    return fields
+
+
+def parse_number(value: Any) -> float:
+    number: float = _NON_FINITE[value] if type(value) is str else typed(value, float, int)
+    return number
 
 
 def strict(number: float) -> float | str:
@@ -39,16 +71,6 @@ def typed(value: Any, *kinds: type) -> Any:
     if type(value) not in kinds:
         raise TypeError(f"expected {kinds[0].__name__}, got {type(value).__name__}")
     return value
-
-
-def _each(values: Any, *kinds: type) -> tuple[Any, ...]:
-    return tuple(typed(value, *kinds) for value in typed(values, list))
-
-
-def _time(fields: dict[str, Any], name: str) -> float:
-    if not 0 <= typed(fields[name], float, int) < 2**37:
-        raise ValueError("the time is out of range")
-    return float(fields[name])
 
 
 def row_fields(row: Row) -> dict[str, Any]:
@@ -62,20 +84,14 @@ def row_fields(row: Row) -> dict[str, Any]:
     return fields | {key: strict(value) for key, value in row.values.items()}
 
 
+def row_head(fields: dict[str, Any]) -> RowHead:
+    return msgspec.convert(_head_fields(fields), RowHead)
+
+
 def parse_row(fields: dict[str, Any]) -> Row:
-    values = {
-        key: _NON_FINITE[value] if type(value) is str else typed(value, float, int)
-        for key, value in fields.items()
-        if not key.startswith("_")
-    }
-    return Row(
-        typed(fields["_step"], int),
-        values,
-        typed(fields["_phase"], str, type(None)),
-        _time(fields, "_time"),
-        typed(fields["_attempt"], int),
-        typed(fields["_ranks"], int),
-    )
+    head = row_head(fields)
+    values = {key: parse_number(value) for key, value in fields.items() if key[:1] != "_"}
+    return Row(head.step, values, head.phase, head.time, head.attempt, head.ranks)
 
 
 def event_fields(event: Event, directory: Path | None = None) -> dict[str, Any]:
@@ -97,32 +113,30 @@ def _cell(cell: object) -> object:
 
 
 def _parse_cells(cells: Any) -> tuple[Any, ...]:
-    given = _each(cells, str, float, int, bool, list, type(None))
-    return tuple(_NON_FINITE[cell[0]] if type(cell) is list else cell for cell in given)
+    given = msgspec.convert(cells, list[str | int | float | bool | tuple[str] | None])
+    return tuple(_NON_FINITE[cell[0]] if type(cell) is tuple else cell for cell in given)
 
 
 def parse_event(fields: dict[str, Any], directory: Path | None = None) -> Event:
     """Media is accepted only with the `directory` that its paths must stay inside."""
-    kind, step, time = fields["type"], typed(fields["step"], int), _time(fields, "time")
-    if kind == "alert":
-        ranks, message = _each(fields["ranks"], int), typed(fields["message"], str)
-        return Alert(typed(fields["kind"], str), step, ranks, message, time)
-    if kind == "message" and fields["level"] in LEVELS:
-        rank, text = typed(fields["rank"], int), typed(fields["text"], str)
-        return Message(step, rank, fields["level"], text, time)
+    kind, time = fields["type"], msgspec.convert(fields["time"], Time)
+    step = msgspec.convert(fields["step"], Int64)
+    if kind in _RECORDS:
+        event: Event = msgspec.convert(fields, _RECORDS[kind])
+        if isinstance(event, Message) and event.level not in LEVELS:
+            raise ValueError(f"{event.level!r} is not a level")
+        if isinstance(event, Histogram) and not len(event.edges) == len(event.counts) + 1 > 1:
+            raise ValueError("a histogram needs one more edge than counts")
+        return event
     key = typed(fields["key"], str)
-    if kind == "text":
-        return Text(step, key, typed(fields["text"], str), time)
     if kind == "table" and len(set(map(len, fields["columns"].values()))) <= 1:
         columns = {name: _parse_cells(cells) for name, cells in fields["columns"].items()}
         return Table(step, key, columns, time)
-    if kind == "histogram" and len(fields["edges"]) == len(fields["counts"]) + 1 > 1:
-        counts, edges = _each(fields["counts"], int), _each(fields["edges"], float, int)
-        return Histogram(step, key, counts, edges, typed(fields["non_finite"], int), time)
     if kind == "media" and directory is not None and fields["kind"] in MEDIA_KINDS:
         path = inside(directory, fields["path"])
         preview = inside(directory, fields["preview"]) if fields["preview"] else None
-        return Media(step, key, fields["kind"], path, preview, _each(fields["captions"], str), time)
+        captions = msgspec.convert(fields["captions"], tuple[str, ...])
+        return Media(step, key, fields["kind"], path, preview, captions, time)
     raise ValueError(f"not a valid event of type {kind!r}")
 
 

@@ -3,9 +3,46 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from distlog.run.codec import FORMAT, MALFORMED, inside, typed
+import msgspec
+
+from distlog.run.codec import FORMAT, MALFORMED, Time, inside
+
+
+class Writer(msgspec.Struct):
+    rank: int
+    host: str
+    pid: int
+
+
+class Attempt(msgspec.Struct):
+    """The fields of an attempt that distlog reads back. Those with defaults may be absent."""
+
+    attempt: int
+    status: str
+    start_step: int
+    total_steps: int | None
+    world_size: int
+    started: Time = 0.0
+    ended: Time | None = None
+    hosts: list[str] | None = None
+    host_of_rank: list[int | None] | None = None
+    writer: Writer | None = None
+
+    def host(self, rank: int) -> str | None:
+        hosts, places = self.hosts or [], self.host_of_rank or []
+        place = places[rank] if 0 <= rank < len(places) else None
+        if place is not None and 0 <= place < len(hosts):
+            return hosts[place]
+        return hosts[0] if len(hosts) == 1 and not places else None
+
+
+class _Manifest(msgspec.Struct):
+    id: str
+    name: str
+    config: dict[Any, Any]
+    attempts: Annotated[list[Attempt], msgspec.Meta(min_length=1)]
 
 
 def load(directory: Path) -> dict[str, Any]:
@@ -28,14 +65,9 @@ def load(directory: Path) -> dict[str, Any]:
             f"{FORMAT}; upgrade distlog"
         )
     try:
-        typed(manifest["id"], str), typed(manifest["name"], str), typed(manifest["config"], dict)
-        typed(manifest["attempts"], list)[0]
-        for attempt in manifest["attempts"]:
-            for field in ("attempt", "start_step", "world_size"):
-                typed(attempt[field], int)
-            typed(attempt["status"], str), typed(attempt["total_steps"], int, type(None))
+        msgspec.convert(manifest, _Manifest)
     except MALFORMED as error:
-        raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+        raise ValueError(f"{path} is damaged: {error}") from None
     return manifest
 
 

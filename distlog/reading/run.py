@@ -1,0 +1,187 @@
+"""A run directory, live or ended, as one object."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from distlog.reading.columns import Columns, Series, parse_row
+from distlog.reading.history import History
+from distlog.reading.lines import Lines
+from distlog.reading.ranks import RankRow, parse_rank_row
+from distlog.reading.time_spent import time_spent
+from distlog.run import codec, lock, manifest
+from distlog.run.order import natural_key
+from distlog.run.records import Alert, Histogram, Media, Row, Table, Text
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Run:
+    """A snapshot of a run directory, as `read` returns it.
+
+    Attributes:
+        events: Every `Media`, `Text`, `Table` and `Histogram`, in step order.
+        alerts: Every attempt's alerts, in the order they were raised.
+        keys: The keys of rows and events, sorted, with numbers in them by their value.
+        config: The latest configuration, with secrets masked.
+        attempts: run.json's entry for each attempt.
+        status: "running", "finished", "crashed", "interrupted", "terminated" or "killed".
+        skipped: How many whole lines could not be read.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self.directory = Path(directory).expanduser()
+        manifest.load(self.directory)  # before reading files that may be something else's
+        self._start_over()
+        self._read_on()
+
+    @functools.cached_property
+    def rows(self) -> list[Row]:
+        """One `Row` per step and phase, in step order. They are built on first use."""
+        return self._columns.rows(self._history.visible)
+
+    @property
+    def time_spent(self) -> dict[str, float]:
+        """Seconds that add up to the time from the first start to the last end.
+
+        The keys are `training`, `data`, `phase/NAME`, `repeated` (steps that a resume trained
+        again), `down` (between attempts) and `other`.
+        """
+        return time_spent(self._history)
+
+    def series(self, key: str) -> dict[int, float]:
+        """`{step: value}` in step order; empty for a key with no values yet."""
+        series = self._history.series(key)
+        return dict(zip(series.steps.tolist(), series.values.tolist(), strict=True))
+
+    def media(self, key: str) -> dict[int, list[Path]]:
+        """`{step: [path, ...]}` in step order; empty for a key with no files yet."""
+        files: dict[int, list[Path]] = {}
+        for event in self.events:
+            if isinstance(event, Media) and event.key == key:
+                files.setdefault(event.step, []).append(event.path)
+        return files
+
+    def by_rank(self, key: str) -> dict[int, dict[int, float]]:
+        """`{step: {rank: value}}` for a time, memory, system or watched key; otherwise empty.
+
+        Each call reads ranks.jsonl, as far as it went when the snapshot was taken.
+        """
+        found = {}
+        for row in self._rank_rows(key.__eq__):
+            if key in row.values:
+                pairs = zip(row.ranks, row.values[key], strict=True)
+                found[row.step] = {rank: value for rank, value in pairs if value is not None}
+        return {step: found[step] for step in sorted(found) if found[step]}
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """One row for each step, indexed by step, and one column for each key. Needs pandas.
+
+        A step at which a key has no value holds NaN. A column with integers that float64 would
+        round has the dtype `object`, so that they stay exact.
+        """
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("to_pandas() needs pandas: pip install pandas") from None
+        columns = {}
+        for key, (steps, values, _) in self._all_series():
+            if values.dtype == object or values.dtype == np.int64:
+                is_huge = any(type(v) is int and abs(v) > 2**53 for v in values.tolist())
+                is_mixed = values.dtype == object
+                values = values.astype(object if is_huge else float if is_mixed else np.int64)
+            columns[key] = pandas.Series(values, steps, dtype=values.dtype)
+        return pandas.DataFrame(columns).sort_index().rename_axis("step")
+
+    def __repr__(self) -> str:
+        heads, visible = self._history.heads, self._history.visible
+        rows = set(zip(heads.steps[visible].tolist(), heads.phases[visible].tolist(), strict=True))
+        return f"Run({str(self.directory)!r}, {self.status}, {len(rows)} rows)"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_history" not in state:  # pickled by 0.1.0, which held rows and no columns
+            self._columns, self._ranks_bytes = Columns(), 0
+            self._columns.extend(parse_row(codec.row_fields(row)) for row in self.rows)
+            attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
+            self._history = History(self._columns, attempts, {})
+            self._value_keys = [key for key in self.keys if key in self._columns.names()]
+
+    # The rest is for distlog's own commands.
+
+    def _all_series(self, wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Series]]:
+        return ((key, self._history.series(key)) for key in self._value_keys if wanted(key))
+
+    def _rank_rows(self, wanted: Callable[[str], bool]) -> Iterator[RankRow]:
+        """The visible lines of ranks.jsonl, with only the `wanted` keys."""
+        lines = Lines(self._resolved, "ranks.jsonl") if self._ranks_bytes else None
+        parse = functools.partial(parse_rank_row, wanted=wanted)
+        for row in lines.read(parse, self._ranks_bytes) if lines else ():
+            if row.step <= self._history.limit(row.attempt):
+                yield row
+
+    def _start_over(self) -> None:
+        self._resolved = self.directory.resolve()  # the process may change its directory later
+        self._metrics = Lines(self.directory, "metrics.jsonl")
+        self._event_lines = Lines(self.directory, "events.jsonl")
+        self._columns = Columns()
+        self._all_events: list[tuple[int, codec.Event]] = []
+
+    def _read_on(self) -> None:
+        """Bring the snapshot up to date, reading only the lines that are new."""
+        if self._metrics.has_shrunk() or self._event_lines.has_shrunk():
+            self._start_over()
+        was_held = lock.is_held(self.directory)
+        self._ranks_bytes = Lines(self.directory, "ranks.jsonl").size()
+        self._columns.extend(self._metrics.read(parse_row))
+        self._all_events += self._event_lines.read(self._parse_event)
+        self.skipped: int = self._metrics.skipped + self._event_lines.skipped
+        # Read last, so that on a live run it knows the attempt of every line above.
+        described = manifest.load(self.directory)
+        self.id: str = described["id"]
+        self.name: str = described["name"]
+        self.config: dict[str, Any] = described["config"]
+        self.attempts: list[dict[str, Any]] = described["attempts"]
+        self.status: str = self.attempts[-1]["status"]
+        if self.status == "running" and not was_held and not lock.is_held(self.directory):
+            self.status = "killed"
+
+        attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
+        attempts[-1].status = self.status
+        by_time = sorted((event.time, attempt) for attempt, event in self._all_events)
+        self._history = History(self._columns, attempts, {number: at for at, number in by_time})
+        self.__dict__.pop("rows", None)
+        self.alerts: list[Alert] = [one for _, one in self._all_events if isinstance(one, Alert)]
+        self.events: list[Media | Text | Table | Histogram] = self._visible_events()
+        keys = {k for k in self._columns.names() if self._columns.is_in(k, self._history.visible)}
+        self.keys: list[str] = sorted(keys | {one.key for one in self.events}, key=natural_key)
+        self._value_keys = [key for key in self.keys if key in keys]
+
+    def _parse_event(self, fields: dict[str, Any]) -> tuple[int, codec.Event]:
+        return codec.typed(fields["attempt"], int), codec.parse_event(fields, self.directory)
+
+    def _visible_events(self) -> list[Media | Text | Table | Histogram]:
+        limit = functools.cache(self._history.limit)
+        counted = functools.cache(lambda key: set(self.series(f"{key}/count")))
+        events: dict[object, Media | Text | Table | Histogram] = {}
+        for place, (attempt, event) in enumerate(self._all_events):
+            if isinstance(event, Media | Text | Table | Histogram) and event.step <= limit(attempt):
+                # A distribution's histogram is written again whenever its row is.
+                replaces = isinstance(event, Histogram) and event.step in counted(event.key)
+                events[(event.key, event.step) if replaces else place] = event
+        return sorted(events.values(), key=lambda event: event.step)
+
+
+def read(directory: str | os.PathLike[str]) -> Run:
+    """Read a run directory, whether its job is live, finished or was killed.
+
+    Local; never waits for the device. Raises FileNotFoundError where there is no run, and
+    ValueError for one that is foreign, damaged or of a newer format.
+    """
+    return Run(directory)
