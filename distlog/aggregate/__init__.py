@@ -1,0 +1,1 @@
+"""Pure functions from ranks' windows to rows and alerts."""
