@@ -4,10 +4,13 @@ import tempfile
 import pytest
 import torch
 
-# Set before any rank starts: gloo stays on loopback, and W&B stays offline and out of $HOME.
+# Set before any rank starts: gloo stays on loopback, and W&B stays offline and out of $HOME, and
+# MLflow sends no telemetry.
 _scratch = tempfile.TemporaryDirectory(prefix="distlog-tests-")
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo" if os.path.exists("/sys/class/net/lo") else "lo0",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="true",
     OMP_NUM_THREADS="1",
     WANDB_MODE="offline",
     WANDB_SILENT="true",

@@ -14,6 +14,7 @@ from distlog.run.records import (
 )
 from distlog.sinks.console import Console
 from distlog.sinks.memory import Memory
+from distlog.sinks.mlflow import Mlflow
 from distlog.sinks.notify import Notify
 from distlog.sinks.protocol import Sink
 from distlog.sinks.tensorboard import TensorBoard
@@ -26,6 +27,7 @@ __all__ = [
     "Media",
     "Memory",
     "Message",
+    "Mlflow",
     "Notify",
     "Progress",
     "Record",

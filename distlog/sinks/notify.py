@@ -1,6 +1,5 @@
 """The notification sink."""
 
-import logging
 import math
 import re
 import time
@@ -10,13 +9,18 @@ from typing import Any
 
 from distlog.job.checks import require
 from distlog.job.notice import notice
-from distlog.job.threads import on_own_thread
 from distlog.run import secrets
 from distlog.run.records import Alert, Message, Record, Row, RunInfo
+from distlog.sinks.background import mute_on_own_threads
+from distlog.sinks.ending import Ending
 from distlog.sinks.formatting import number, printable
+from distlog.sinks.selection import most_general, watch_details
 
 NON_FINITE_ROWS = 10
-_ENDINGS = {"crash": "crashed", "signal": "was stopped"}
+_MOST_KEYS = 20
+_ENDINGS = {"lost": "lost a rank", "crash": "crashed", "signal": "was stopped"}
+_TROUBLE = {"stall": "has stalled", "spike": "has a spike", "hardware": "has a hardware fault"}
+_AUTOMATIC = re.compile(r"(^|/)(time|memory|system|grad_norm|grad_ratio)/")
 
 
 class Notify:
@@ -41,11 +45,12 @@ class Notify:
 
         self._info = info
         self._limit = RateLimit(3, 600, time.monotonic)
-        self._streaks: dict[str, int] = {}
+        self._streaks: dict[str, tuple[int, int]] = {}  # how many rows, and the last one's step
         self._latest: dict[str, float] = {}
-        self._ended = self._failing = False
+        self._ending = Ending()
+        self._failing = False
         # Apprise logs its URLs and requests, and the root logger may lead to a file.
-        logging.getLogger("apprise").addFilter(_not_from_a_sink)
+        mute_on_own_threads("apprise")
         self._apprise: Any = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
         for place, url in enumerate(self._urls, 1):
             if not self._apprise.add(url):
@@ -56,36 +61,45 @@ class Notify:
         )
 
     def write(self, record: Record) -> None:
+        is_cause = self._ending.note(record)
         if isinstance(record, Row):
             self._watch(record)
         elif isinstance(record, Message) and record.level == "critical":
             self._trouble("has a critical message", f"Rank {record.rank}: {record.text}")
-        elif isinstance(record, Alert) and record.kind == "stall":
-            self._trouble("has stalled", record.message)
-        elif isinstance(record, Alert) and record.kind in _ENDINGS:
-            self._ended = True
+        elif isinstance(record, Alert) and record.kind in _TROUBLE:
+            self._trouble(_TROUBLE[record.kind], record.message)
+        elif isinstance(record, Alert) and is_cause:
             self._trouble(_ENDINGS[record.kind], record.message)
 
     def close(self) -> None:
-        if not self._ended:
-            values = "".join(f"\n{key} = {number(value)}" for key, value in self._latest.items())
+        if self._ending.cause is None:
+            keys = most_general(self._latest, _MOST_KEYS)
+            values = "".join(f"\n{key} = {number(self._latest[key])}" for key in keys)
             self._send("finished", f"At step {self._info.progress().step}.{values}")
 
     def _watch(self, row: Row) -> None:
-        broken = []
+        broken, details = [], watch_details(row.values)
         for key, value in row.values.items():
-            if key in self._latest or len(self._latest) < 20:
-                if not re.search(r"(^|/)(time|memory|grad_norm|grad_ratio)/", key):
-                    self._latest[key] = value
+            if key in details:
+                continue
+            if not _AUTOMATIC.search(key):
+                self._latest[key] = value
             # A loss scaler overflows gradients on purpose.
             if math.isfinite(value) or re.search(r"(?<![a-z])grad(ient)?s?(?![a-z])|gradnorm", key):
                 self._streaks.pop(key, None)
                 continue
-            self._streaks[key] = self._streaks.get(key, 0) + 1
-            if self._streaks[key] == NON_FINITE_ROWS:
+            count, step = self._streaks.get(key, (0, None))
+            if step == row.step:  # a phase's row again, over more samples
+                continue
+            self._streaks[key] = count + 1, row.step
+            if count + 1 == NON_FINITE_ROWS:
                 broken.append(key)
         if broken:
-            text = f"{', '.join(broken)}: {NON_FINITE_ROWS} rows in a row, up to step {row.step}."
+            named = most_general(broken, _MOST_KEYS)
+            text = ", ".join(named) + (
+                f" and {n:,} more" if (n := len(broken) - len(named)) else ""
+            )
+            text += f": {NON_FINITE_ROWS} rows in a row, up to step {row.step}."
             self._trouble("has non-finite values", text)
 
     def _trouble(self, what: str, body: str) -> None:
@@ -103,10 +117,6 @@ class Notify:
         if not sent and not self._failing:
             notice(f"sinks.Notify could not deliver '{title}' to every URL; it will keep trying")
         self._failing = not sent
-
-
-def _not_from_a_sink(record: logging.LogRecord) -> bool:
-    return not on_own_thread()
 
 
 class RateLimit:

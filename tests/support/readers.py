@@ -84,6 +84,25 @@ def wandb_runs(directory):
     return [WandbRun(path) for path in sorted(Path(directory).glob("wandb/offline-run-*/*.wandb"))]
 
 
+class MlflowRun:
+    def __init__(self, client, run):
+        self.client, self.info, self.data = client, run.info, run.data
+        root = Path(urllib.parse.unquote(urllib.parse.urlsplit(run.info.artifact_uri).path))
+        self.files = {p.relative_to(root).as_posix(): p for p in root.rglob("*") if p.is_file()}
+
+    def series(self, key):
+        points = self.client.get_metric_history(self.info.run_id, key)
+        return {point.step: point.value for point in sorted(points, key=lambda p: p.timestamp)}
+
+
+def mlflow_runs(uri, experiment="Default"):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+    return [MlflowRun(client, run) for run in runs]
+
+
 def _payloads(data):
     at, payload = 7, b""
     while at + 7 <= len(data):
