@@ -61,8 +61,8 @@ def _dump_nccl() -> bytes:
     if not torch.cuda.is_initialized():
         return b"{}"
     # The dump queries CUDA events. A new thread is on card 0, where that could open a context.
-    cards = range(torch.cuda.device_count())
-    torch.cuda.set_device(next(filter(torch._C._cuda_hasPrimaryContext, cards)))
+    has_context = vars(torch._C)["_cuda_hasPrimaryContext"]  # only a CUDA build has it
+    torch.cuda.set_device(next(filter(has_context, range(torch.cuda.device_count()))))
     return _dump("_dump_nccl_trace_json")
 
 

@@ -1,22 +1,31 @@
 """Telling a spike in a loss from its ordinary noise.
 
-A window's rise is its highest value less the usual level, the median of the last five means. It is
-a spike if it is far beyond the largest rise in the last three quarters of the run: the further
-that rise stands from the next ones, as in a heavy tail, the further a spike has to be. It must also
-clear the highest mean of that time, so that a loss which returns to where it just was is no spike.
+The usual level is the median of the last five windows' means. A window is a spike if its highest
+value, as a ratio to that level, is 1.7 times the record of about the last three quarters of the
+run, and more again the wider those top values are spread, as in a heavy tail or a young run. It
+must also clear that time's highest mean, so a loss that returns to where it just was is no spike.
 """
 
 import bisect
 import math
 from collections import deque
+from typing import NamedTuple
 
 _LEVEL_WINDOWS = 5
+_LAG_WINDOWS = 8
 _FEWEST_WINDOWS, _FEWEST_SAMPLES = 3, 20  # before the first verdict
 _RISES = 32  # how many of the largest describe the tail
-_MARGIN, _TAIL_POWER, _PEAK_MARGIN = 1.8, 3.0, 1.5
+_MARGIN, _PEAK_MARGIN = 1.7, 1.5
 _NEGLIGIBLE = 1e-3  # of the largest level so far
 _CALM_WINDOWS = 3  # in a row, to end an episode
 _LASTING_WINDOWS = 20  # an episode as long as this is the new normal
+
+
+class _Window(NamedTuple):
+    level: float
+    rise: float  # of its highest value above the level
+    mean: float
+    samples: int
 
 
 class _History:
@@ -31,7 +40,8 @@ class _History:
         self._block_rises: deque[list[float]] = deque(maxlen=3)
         self.peaks: deque[float] = deque(maxlen=3)
 
-    def add(self, rise: float, mean: float, samples: int) -> None:
+    def add(self, window: _Window) -> None:
+        _, rise, mean, samples = window
         if self.samples >= self._block_end:
             self._block_end = 2 * self.samples
             self._block_rises.append([])
@@ -52,6 +62,8 @@ class SpikeDetector:
     def __init__(self) -> None:
         self._means: deque[float] = deque(maxlen=_LEVEL_WINDOWS)
         self._history = _History()
+        # Learning lags, so that a spike which builds up over some windows does not hide itself.
+        self._unlearnt: deque[_Window] = deque()
         self._smallest_scale = 0.0
         self._calm_below: float | None = None  # None outside an episode
         self._episode_windows = self._calm_windows = 0
@@ -68,18 +80,24 @@ class SpikeDetector:
             return None
         means = sorted(self._means)
         level = means[(len(means) - 1) // 2] if means else mean
-        limit = self._largest_ordinary_rise(level)
-        if highest - level > limit:
-            self._calm_below = level + max(self._history.rises[-1], limit / 4)
+        usual = min(level, self._unlearnt[0].level) if self._unlearnt else level
+        limit = self._largest_ordinary_rise(usual, samples)
+        if highest - usual > limit:
+            self._calm_below = usual + max(self._history.rises[-1], limit / 4)
             self._episode_windows = self._calm_windows = 0
-            return level
+            self._unlearnt.clear()
+            self._means = deque([usual] * _LEVEL_WINDOWS, maxlen=_LEVEL_WINDOWS)
+            return usual
         # The first window's spread is mostly the early decay, which says nothing about noise.
-        self._history.add(max(highest - level, 0.0) if means else 0.0, mean, samples)
+        rise = max(highest - level, 0.0) if means else 0.0
+        self._unlearnt.append(_Window(level, rise, mean, samples))
+        if len(self._unlearnt) > min(self._history.windows // 8, _LAG_WINDOWS):
+            self._history.add(self._unlearnt.popleft())
         self._means.append(mean)
         self._smallest_scale = max(self._smallest_scale, _NEGLIGIBLE * abs(level))
         return None
 
-    def _largest_ordinary_rise(self, level: float) -> float:
+    def _largest_ordinary_rise(self, level: float, samples: int) -> float:
         history = self._history
         if history.windows < _FEWEST_WINDOWS or history.samples < _FEWEST_SAMPLES:
             return math.inf
@@ -88,7 +106,13 @@ class SpikeDetector:
         scale = max(abs(level), 2 * common, self._smallest_scale)
         if not scale:
             return math.inf
-        tail = math.pow(min((scale + largest) / (scale + common), 1e6), _TAIL_POWER)
+        # Up to three rises are left out of the spread, so that one bump is not taken for a tail.
+        # The powers come from simulating light and heavy tails.
+        skipped = len(history.rises) // 10
+        spread = (scale + history.rises[-1 - skipped]) / (scale + common)
+        tail = math.pow(min(spread, 1e6), 3 + 0.7 * skipped)
+        # A window that is longer than the run so far has more chances of a high value.
+        largest *= math.sqrt(max(samples / history.samples, 1))
         beyond_noise = _MARGIN * tail * (scale + largest) - scale
         return max(beyond_noise, _PEAK_MARGIN * (max(history.peaks) - level))
 
