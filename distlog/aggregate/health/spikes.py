@@ -31,19 +31,21 @@ class _Window(NamedTuple):
 class _History:
     """The largest rises and the highest mean. Its memory grows with the run, and its size does not.
 
-    A block ends whenever the count of samples has doubled, and the last three blocks count.
+    A block ends when the counts of windows and samples have both doubled. The last three count.
     """
 
     def __init__(self) -> None:
-        self.windows = self.samples = self._block_end = 0
+        self.windows = self.samples = 0
+        self._block_began = 0, 0
         self.rises: list[float] = []  # ascending
         self._block_rises: deque[list[float]] = deque(maxlen=3)
         self.peaks: deque[float] = deque(maxlen=3)
 
     def add(self, window: _Window) -> None:
         _, rise, mean, samples = window
-        if self.samples >= self._block_end:
-            self._block_end = 2 * self.samples
+        windows_then, samples_then = self._block_began
+        if self.windows >= 2 * windows_then and self.samples >= 2 * samples_then:
+            self._block_began = self.windows, self.samples
             self._block_rises.append([])
             self.peaks.append(mean)
             self.rises = sorted(one for block in self._block_rises for one in block)[-_RISES:]
