@@ -1,17 +1,23 @@
 """Logging the samples that a model draws of itself."""
 
+import inspect
+import numbers
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from distlog.job.checks import whole_number
+from distlog.job.checks import positive_number, whole_number
 from distlog.logger.logger import Logger
 from distlog.logger.options import schedule
 from distlog.loop.evaluating import check_autocast, evaluating
 from distlog.loop.every import Every
-from distlog.media.pixels import checked_range
+from distlog.media.batches import is_pil
+from distlog.media.pictures import check_video_format
+from distlog.media.ranges import choose_range
+from distlog.media.save import FromRanks, checked_ranks
 
 _HOOKS = ("log_images", "log_videos")
 
@@ -25,7 +31,8 @@ class SampleLogger:
 
     `every` is the schedule for the split "train" and `val_every` for the others (by default the
     same). A number includes index 0, for a sample before the first step; `Every(n, warmup=True)`
-    adds the powers of two. uint8 results are 0-255 whatever `value_range` says.
+    adds the powers of two. uint8 results are 0-255 whatever `value_range` says. With `seed`, every
+    sampling draws the same noise, and training draws what it would have drawn without it.
     """
 
     def __init__(
@@ -35,24 +42,38 @@ class SampleLogger:
         every: int | Every,
         val_every: int | Every | None = None,
         limit: int | None = 8,
-        value_range: tuple[float, float] | None = (-1, 1),
+        value_range: tuple[float, float] | str | None = (-1, 1),
         video_layout: str | None = "b c t h w",
         autocast: torch.dtype | bool | None = None,
         writer_only: bool = False,
         images_kwargs: Mapping[str, Any] | None = None,
         videos_kwargs: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        from_ranks: FromRanks = None,
+        fps: float = 8,
+        format: str | None = None,
+        columns: int | None = None,
     ) -> None:
         check_autocast(autocast)
+        check_video_format("SampleLogger", format)
+        if writer_only and from_ranks is not None:
+            raise ValueError("SampleLogger: pass writer_only or from_ranks, but not both")
         self._log = log
         self._every = schedule("every", every)
         self._val_every = self._every if val_every is None else schedule("val_every", val_every)
         self._limit = None if limit is None else whole_number("limit", limit, 1)
-        self._range = value_range and checked_range(value_range, "value_range", "SampleLogger")
+        self._range = choose_range(value_range or None, None, None, "SampleLogger").bounds or None
+        self._columns = None if columns is None else whole_number("columns", columns, 1)
         self._video_layout = video_layout
+        self._fps, self._format = positive_number("fps", fps), format
+        self._seed = None if seed is None else whole_number("seed", seed)
+        self._from_ranks = checked_ranks(from_ranks)
         self._autocast = autocast
         self._writer_only = writer_only
         self._kwargs = dict(zip(_HOOKS, (images_kwargs or {}, videos_kwargs or {}), strict=True))
-        self._last: dict[str, tuple[int, int]] = {}
+        # For each model and stream of batches, the step and index of the last call.
+        self._last: weakref.WeakKeyDictionary[Any, dict[object, tuple[int, int]]]
+        self._last = weakref.WeakKeyDictionary()
         self._model: torch.nn.Module | None = None
 
     def __call__(
@@ -66,31 +87,10 @@ class SampleLogger:
     ) -> bool:
         """Sample if `index` (default `global_step`) is due, and say whether it was.
 
-        An index fires once per step, however many micro-batches or validation batches share it.
+        An index fires once per step, however many micro-batches or validation batches in a row
+        share it. Each model, split and phase counts by itself.
         """
-        owner = _owner_of_hooks(model)
-        step = self._log.global_step
-        index = step if index is None else whole_number("index", index)
-        every = self._every if split == "train" else self._val_every
-        if not force and (not every(index) or self._last.get(split) == (step, index)):
-            return False
-        self._last[split] = step, index
-        if self._writer_only and not self._log.is_writer:
-            return True
-        # Inside the phase of the same name, the Logger adds the prefix itself.
-        prefix = "" if self._log.current_phase == split else f"{split}/"
-        with evaluating(model, autocast=self._autocast):
-            drawn = {
-                hook: getattr(owner, hook)(batch, **kwargs)
-                for hook, kwargs in self._kwargs.items()
-                if hasattr(owner, hook)
-            }
-        for hook, items in drawn.items():
-            if not isinstance(items, Mapping | None):
-                raise TypeError(f"{hook} returned a {type(items).__name__}; return a dict")
-            for key, item in (items or {}).items():
-                self._log_item(prefix + key, item, is_video=hook == "log_videos")
-        return True
+        return self._sample(model, batch, split, index, force)
 
     # Older Fabric passes a hook all of its caller's arguments, whatever the signature.
     def on_after_setup(self, module: torch.nn.Module, **unused: Any) -> None:
@@ -109,10 +109,46 @@ class SampleLogger:
         batch: Any,
         model: torch.nn.Module | None = None,
         batch_idx: int | None = None,
+        dataloader_idx: int = 0,
         **unused: Any,
     ) -> None:
         """For `fabric.call`: sample if `batch_idx`, or else `global_step`, is due. Local too."""
-        self(self._chosen(model), batch, split="val", index=batch_idx)
+        self._sample(self._chosen(model), batch, "val", batch_idx, False, dataloader_idx)
+
+    def _sample(
+        self,
+        model: torch.nn.Module,
+        batch: Any,
+        split: str,
+        index: int | None,
+        force: bool,
+        loader: int = 0,
+    ) -> bool:
+        owner = _owner_of_hooks(model)
+        step, phase = self._log.global_step, self._log.current_phase
+        index = step if index is None else whole_number("index", index)
+        every = self._every if split == "train" else self._val_every
+        last = self._last.setdefault(owner, {})
+        is_repeated = last.get((split, phase, loader)) == (step, index)
+        last[split, phase, loader] = step, index
+        if not force and (is_repeated or not every(index)):
+            return False
+        if self._writer_only and not self._log.is_writer:
+            return True
+        # Inside the phase of the same name, the Logger adds the prefix itself.
+        prefix = "" if phase == split else f"{split}/"
+        with evaluating(model, autocast=self._autocast, seed=self._seed):
+            drawn = {
+                hook: _call_hook(getattr(owner, hook), batch, split, kwargs)
+                for hook, kwargs in self._kwargs.items()
+                if hasattr(owner, hook)
+            }
+        for hook, items in drawn.items():
+            if not isinstance(items, Mapping | None):
+                raise TypeError(f"{hook} returned a {type(items).__name__}; return a dict")
+            for key, item in (items or {}).items():
+                self._log_item(prefix + key, item, is_video=hook == "log_videos")
+        return True
 
     def _chosen(self, model: torch.nn.Module | None) -> torch.nn.Module:
         model = self._model if model is None else model
@@ -121,24 +157,44 @@ class SampleLogger:
         return model
 
     def _log_item(self, key: str, item: Any, *, is_video: bool) -> None:
-        if item is None:
+        axes = getattr(item, "ndim", None)
+        if item is None or isinstance(item, numbers.Number) or axes in (0, 1):
+            return  # such as a loss or the labels, which are no picture
+        ranks = self._from_ranks
+        listed = item if isinstance(item, list | tuple) else [item]
+        if all(isinstance(line, str) for line in listed):
+            self._log.text(key, "\n".join(listed[: self._limit]), from_ranks=ranks)
             return
-        lines = [item] if isinstance(item, str) else item
-        if isinstance(lines, list | tuple) and all(isinstance(line, str) for line in lines):
-            self._log.text(key, "\n".join(lines[: self._limit]))
-            return
-        axes, dtype = getattr(item, "ndim", None), getattr(item, "dtype", None)
+        dtype = getattr(listed[0], "dtype", None)
         is_bytes = dtype is torch.uint8 or (isinstance(dtype, np.dtype) and dtype == np.uint8)
         look: dict[str, Any] = {
             "limit": self._limit,
-            "value_range": None if is_bytes else self._range,
+            "value_range": None if is_bytes or is_pil(listed[0]) else self._range,
+            "columns": self._columns,
+            "from_ranks": ranks,
         }
         if axes == 2:
-            self._log.heatmap(key, item)
+            self._log.heatmap(key, item, from_ranks=ranks)
         elif axes == 5 or (is_video and axes in (None, len((self._video_layout or "").split()))):
-            self._log.video(key, item, layout=self._video_layout, **look)
+            look |= {"layout": self._video_layout, "fps": self._fps, "format": self._format}
+            self._log.video(key, item, **look)
         else:
             self._log.images(key, item, **look)
+
+
+def _call_hook(hook: Any, batch: Any, split: str, kwargs: Mapping[str, Any]) -> Any:
+    """With `split=` if the hook takes it, as latent diffusion's ImageLogger calls it."""
+    parameters = inspect.signature(hook).parameters
+    if "split" in parameters:
+        return hook(batch, **{"split": split, **kwargs})
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        try:
+            return hook(batch, **{"split": split, **kwargs})
+        except TypeError as error:
+            # The hook may pass its keywords on to a function that has no use for this one.
+            if "keyword argument 'split'" not in str(error):
+                raise
+    return hook(batch, **kwargs)
 
 
 def _owner_of_hooks(model: Any) -> Any:

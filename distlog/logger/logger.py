@@ -194,6 +194,7 @@ class Logger:
     figure = media_calls.figure
     histogram = media_calls.histogram
     text = media_calls.text
+    table = media_calls.table
 
     @eager
     def debug(self, message: object, *args: object) -> None:

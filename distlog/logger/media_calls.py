@@ -1,15 +1,19 @@
 """The Logger's methods for media. Each checks its arguments and hands over a draft."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from distlog.job.eager import eager
 from distlog.media.audio import audio_draft
+from distlog.media.draft import Cells
 from distlog.media.histogram import histogram_draft
+from distlog.media.labels import Labels
 from distlog.media.pictures import Look, images_draft, video_draft
 from distlog.media.plots import bars_draft, figure_draft, heatmap_draft, spectrogram_draft
-from distlog.run.records import Text
+from distlog.media.ranges import ValueRange
+from distlog.media.table import checked_table
+from distlog.run.records import Table, Text
 
 if TYPE_CHECKING:
     from distlog.logger.logger import Logger
@@ -25,12 +29,15 @@ def images(
     key: str,
     *batches: Any,
     layout: str | None = None,
-    value_range: tuple[float, float] | None = None,
+    value_range: ValueRange = None,
     mean: Any = None,
     std: Any = None,
-    captions: Sequence[str] | None = None,
+    captions: Labels = None,
     limit: int | None = 16,
     columns: int | None = None,
+    cmap: Any = None,
+    scale: int | None = None,
+    titles: Labels = None,
     step: int | None = None,
     from_ranks: FromRanks = None,
 ) -> None:
@@ -41,8 +48,11 @@ def images(
 
     uint8 is 0-255 and floats are 0-1, unless `value_range`, or `mean` and `std`, say
     otherwise. `layout` is an einops pattern such as "b h w c"; with a `t`, frames form a strip.
+    `value_range` may be "each", for each sample's own extremes, or a list with one for each
+    batch. `cmap` colours one channel, and sets several out as tiles. `scale` enlarges by a whole
+    factor. `captions` has one for each sample, and `titles` one for each batch.
     """
-    look = Look(layout, value_range, mean, std, captions, limit, columns)
+    look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
     self._media(key, images_draft(f"images {key!r}", batches, look), step, from_ranks)
 
 
@@ -54,18 +64,27 @@ def video(
     fps: float = 8,
     format: str | None = None,
     layout: str | None = None,
-    value_range: tuple[float, float] | None = None,
+    value_range: ValueRange = None,
     mean: Any = None,
     std: Any = None,
-    captions: Sequence[str] | None = None,
+    captions: Labels = None,
     limit: int | None = 16,
     columns: int | None = None,
+    cmap: Any = None,
+    scale: int | None = None,
+    titles: Labels = None,
+    audio: Any = None,
+    sample_rate: int | None = None,
     step: int | None = None,
     from_ranks: FromRanks = None,
 ) -> None:
-    """Log clips as "mp4" (the default, with `av`) or "gif". Local; no wait; see `images`."""
-    look = Look(layout, value_range, mean, std, captions, limit, columns)
-    self._media(key, video_draft(f"video {key!r}", clips, look, fps, format), step, from_ranks)
+    """Log clips as "mp4" (the default, with `av`) or "gif". Local; no wait; see `images`.
+
+    `audio` is one waveform at `sample_rate`, which becomes the mp4's sound track.
+    """
+    look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
+    draft = video_draft(f"video {key!r}", clips, look, fps, format, audio, sample_rate)
+    self._media(key, draft, step, from_ranks)
 
 
 @eager
@@ -76,28 +95,54 @@ def audio(
     *,
     sample_rate: int,
     format: str = "wav",
+    layout: str | None = None,
+    captions: Labels = None,
+    limit: int | None = 16,
     step: int | None = None,
     from_ranks: FromRanks = None,
 ) -> None:
-    """Log `(samples,)`, or 2-D either way round, as "wav" or "flac". Local; no device wait."""
-    draft = audio_draft(f"audio {key!r}", waveform, sample_rate, format)
+    """Log `(samples,)`, or 2-D either way round, as "wav" or "flac". Local; no device wait.
+
+    A batch gives one file for each of its first `limit` clips. It is 3-D, or a list, or has a
+    `layout` of `b`, `c` and `t`, such as "b t".
+    """
+    draft = audio_draft(f"audio {key!r}", waveform, sample_rate, format, layout, captions, limit)
     self._media(key, draft, step, from_ranks)
 
 
 @eager
 def heatmap(
-    self: "Logger", key: str, matrix: Any, *, step: int | None = None, from_ranks: FromRanks = None
+    self: "Logger",
+    key: str,
+    matrix: Any,
+    *,
+    x_labels: Labels = None,
+    y_labels: Labels = None,
+    value_range: tuple[Any, Any] | None = None,
+    cmap: Any = None,
+    step: int | None = None,
+    from_ranks: FromRanks = None,
 ) -> None:
-    """Plot a matrix with a colour bar. Local; never waits for the device."""
-    self._media(key, heatmap_draft(f"heatmap {key!r}", matrix), step, from_ranks)
+    """Plot a matrix with a colour bar, the first row on top. Local; never waits for the device."""
+    draft = heatmap_draft(f"heatmap {key!r}", matrix, x_labels, y_labels, value_range, cmap)
+    self._media(key, draft, step, from_ranks)
 
 
 @eager
 def spectrogram(
-    self: "Logger", key: str, power: Any, *, step: int | None = None, from_ranks: FromRanks = None
+    self: "Logger",
+    key: str,
+    power: Any,
+    *,
+    scale: str = "power",
+    step: int | None = None,
+    from_ranks: FromRanks = None,
 ) -> None:
-    """Plot `(frequencies, frames)` of power in decibels. Local; never waits for the device."""
-    self._media(key, spectrogram_draft(f"spectrogram {key!r}", power), step, from_ranks)
+    """Plot `(frequencies, frames)` in decibels. Local; never waits for the device.
+
+    `scale` says what the values are: "power", "db", or "log" for the natural logarithm of power.
+    """
+    self._media(key, spectrogram_draft(f"spectrogram {key!r}", power, scale), step, from_ranks)
 
 
 @eager
@@ -151,3 +196,16 @@ def text(
     if len(text) > MAX_TEXT_LENGTH:
         raise ValueError(f"text {key!r} is over {MAX_TEXT_LENGTH:,} characters; shorten it")
     self._record(key, lambda at, full_key: Text(at, full_key, text, time.time()), step, from_ranks)
+
+
+@eager
+def table(
+    self: "Logger", key: str, columns: Any, *, step: int | None = None, from_ranks: FromRanks = None
+) -> None:
+    """Log a dict of equally long columns of text and numbers. Local; never waits for the device."""
+    found = checked_table(f"table {key!r}", columns)
+    if isinstance(found, Cells):
+        cells = found.columns
+        self._record(key, lambda at, name: Table(at, name, cells, time.time()), step, from_ranks)
+    else:
+        self._media(key, found, step, from_ranks)

@@ -1,1 +1,1 @@
-"""From tensors to encoded files. Nothing here starts a thread or knows of a sink."""
+"""Checking media calls, and making their data small. Nothing here starts a thread."""

@@ -1,83 +1,181 @@
-"""Drafts of audio, and WAV and FLAC files."""
+"""Drafts of audio."""
 
-import io
-import wave
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from distlog.device.tensors import real_tensor
+from distlog.encoders import Array
+from distlog.encoders.sound import CHANNEL_LAYOUTS, Sound, encode_flac, encode_wav
 from distlog.job.checks import require, whole_number
-from distlog.media.draft import Array, Draft, Encoded, Part, Warn, shape_of
+from distlog.media.chunks import chunks, converted, joined
+from distlog.media.deferred import defer
+from distlog.media.draft import Draft, Encoded, Part, Warn, percent
+from distlog.media.inputs import shape_of, view_of
+from distlog.media.labels import as_text, checked_labels
 
-_LAYOUTS = ("mono", "stereo", "3.0", "quad", "5.0", "5.1", "6.1", "7.1")
-_FULL_SCALE = {torch.uint8: 2**7, torch.int8: 2**7, torch.int16: 2**15, torch.int32: 2**31}
+_MOST_CHANNELS = len(CHANNEL_LAYOUTS)
+_FULL_SCALE = {1: 2**7, 2: 2**15, 4: 2**31, 8: 2**15}  # of integers, by their bytes
+_HEAVY_CLIPPING = 0.001  # the share of samples from which it can be heard
 
 
-def audio_draft(what: str, waveform: Any, sample_rate: float, format: str) -> Draft | None:
+class Waves(NamedTuple):
+    """The first `shape[0]` clips of one tensor or array. `shape` is `b t c`."""
+
+    axes: str
+    shape: tuple[int, int, int]
+    total: int
+    warning: str | None
+
+    def part(self, value: Any, what: str) -> Part:
+        tensor = view_of(value, what)
+        missing = [axis for axis in "btc" if axis not in self.axes]
+        order = [[*missing, *self.axes].index(axis) for axis in "btc"]
+        clips = tensor[(None,) * len(missing)].permute(order)[: self.shape[0]]
+        return Part([clips], _to_pcm, 2 * math.prod(self.shape))
+
+
+def audio_draft(
+    what: str,
+    waveform: Any,
+    sample_rate: float,
+    format: str,
+    layout: str | None = None,
+    captions: Any = None,
+    limit: int | None = None,
+) -> Draft | None:
     """None for a waveform with no samples."""
-    if isinstance(sample_rate, float) and sample_rate.is_integer():
-        sample_rate = int(sample_rate)
-    rate = whole_number(f"{what}: sample_rate", sample_rate, 1)
+    rate = checked_rate(sample_rate, what)
     if format not in ("wav", "flac"):
         raise ValueError(f"{what}: unknown format {format!r}; use 'wav' or 'flac'")
     if format == "flac":
         require("av", f"{what}: FLAC")
-    shape = shape_of(waveform, what)
-    if len(shape) not in (1, 2) or (len(shape) == 2 and min(shape) > len(_LAYOUTS)):
-        raise ValueError(
-            f"{what}: shape {shape} is not one waveform; pass (samples,), (channels, samples) or "
-            f"(samples, channels), with at most {len(_LAYOUTS)} channels"
-        )
-    if 0 in shape:
+    room = math.inf if limit is None else whole_number(f"{what}: limit", limit, 1)
+    in_list = isinstance(waveform, list | tuple)
+    values, batches, total, shown = [], [], 0, 0
+    for value in waveform if in_list else [waveform]:
+        waves = find_waves(value, layout, what, room - shown, in_list=in_list)
+        total, shown = total + waves.total, shown + waves.shape[0]
+        values.append(value)
+        batches.append(waves)
+    labels = checked_labels(captions, "captions", what, total, shown, "clips")
+    deferred, label_parts = defer(labels, what)
+    is_heard = [0 not in waves.shape for waves in batches]
+    if not any(is_heard):
         return None
+    heard = [waves for waves in batches if 0 not in waves.shape]
 
     def load() -> list[Part]:
-        tensor = torch.atleast_2d(real_tensor(waveform, what))
-        return [Part(tensor.T if len(tensor) <= tensor.shape[1] else tensor, _to_pcm)]
+        given = zip(batches, values, is_heard, strict=True)
+        return [waves.part(value, what) for waves, value, keep in given if keep] + label_parts
 
-    def encode(parts: list[list[Array]], warn: Warn) -> Encoded:
-        samples, peak = parts[0]
-        if peak > 2:
-            warn(f"{what}: samples lie far outside -1 to 1 and were clipped; scale them first")
-        samples = np.ascontiguousarray(samples)
-        files = {"flac": _flac(samples, rate)} if format == "flac" else {}
-        return Encoded("audio", files | {"wav": _wav(samples, rate)})
+    def encode(parts: list[list[Array]], warn: Warn) -> list[Encoded]:
+        texts = [as_text(label) for label in deferred.read(parts)]
+        places = np.flatnonzero(np.repeat(is_heard, [waves.shape[0] for waves in batches]))
+        encoded = []
+        for place, samples in zip(places, read_clips(heard, parts, what, warn), strict=True):
+            sound = Sound(samples, rate)
+            files = {"flac": encode_flac(sound)} if format == "flac" else {}
+            files["wav"] = encode_wav(sound)
+            encoded.append(Encoded("audio", files, tuple(texts[place : place + 1])))
+        return encoded
 
-    return Draft(load, encode)
-
-
-def _to_pcm(samples: torch.Tensor) -> Sequence[torch.Tensor]:
-    values = samples.to(torch.float32, copy=True)
-    if samples.dtype == torch.uint8:
-        values -= 128
-    if not samples.is_floating_point():
-        values /= _FULL_SCALE.get(samples.dtype, 2**15)
-    peak = values.nan_to_num_(0).abs().amax()
-    return values.mul_(2**15).round_().clamp_(-(2**15), 2**15 - 1).to(torch.int16), peak
+    return Draft(load, encode, next((waves.warning for waves in heard if waves.warning), None))
 
 
-def _wav(samples: Array, rate: int) -> bytes:
-    file = io.BytesIO()
-    with wave.open(file, "wb") as sound:
-        sound.setnchannels(samples.shape[1])
-        sound.setsampwidth(2)
-        sound.setframerate(rate)
-        sound.writeframes(samples.tobytes())
-    return file.getvalue()
+def checked_rate(sample_rate: Any, what: str) -> int:
+    if isinstance(sample_rate, float) and sample_rate.is_integer():
+        sample_rate = int(sample_rate)
+    return whole_number(f"{what}: sample_rate", sample_rate, 1)
 
 
-def _flac(samples: Array, rate: int) -> bytes:
-    import av
+def find_waves(
+    value: Any, layout: str | None, what: str, room: float = math.inf, *, in_list: bool = False
+) -> Waves:
+    shape = shape_of(value, what)
+    axes = _guessed(shape, what) if layout is None else _parsed(layout, shape, what, in_list)
+    b, t, c = (shape[axes.index(axis)] if axis in axes else 1 for axis in "btc")
+    if c > _MOST_CHANNELS:
+        raise ValueError(
+            f"{what}: shape {shape} has {c} channels as {' '.join(axes)!r}, and the limit is "
+            f"{_MOST_CHANNELS}; pass a layout= of b (batch), c (channel) and t (time)"
+        )
+    warning = None
+    if layout is None and c > 2:
+        batch = f"layout={' '.join(axes.replace('c', 'b'))!r} if they are clips, or "
+        warning = (
+            f"{what}: took shape {shape} as {c} channels of one sound. Pass "
+            f"{'' if 'b' in axes else batch}layout={' '.join(axes)!r} to confirm it"
+        )
+    return Waves(axes, (int(min(b, room)), t, c), b, warning)
 
-    layout = _LAYOUTS[samples.shape[1] - 1]
-    file = io.BytesIO()
-    with av.open(file, "w", format="flac") as container:
-        stream: Any = container.add_stream("flac", rate=rate, layout=layout, format="s16")
-        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), format="s16", layout=layout)
-        frame.sample_rate = rate
-        container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return file.getvalue()
+
+def _guessed(shape: tuple[int, ...], what: str) -> str:
+    if len(shape) == 1:
+        return "t"
+    if len(shape) in (2, 3) and min(shape[-2:]) <= _MOST_CHANNELS:
+        return "b" * (len(shape) - 2) + ("ct" if shape[-2] <= shape[-1] else "tc")
+    raise ValueError(
+        f"{what}: shape {shape} is not one waveform; pass (samples,), (channels, samples) or "
+        f"(samples, channels), with at most {_MOST_CHANNELS} channels. For a batch, pass "
+        "(clips, channels, samples), or layout='b t'"
+    )
+
+
+def _parsed(layout: str, shape: tuple[int, ...], what: str, in_list: bool) -> str:
+    if not isinstance(layout, str):
+        raise TypeError(f"{what}: layout is a {type(layout).__name__}; pass one such as 'b c t'")
+    axes = "".join(layout.lower().replace("n", "b").split())
+    if len(set(axes)) < len(axes) or not {"t"} <= set(axes) <= set("bct"):
+        raise ValueError(
+            f"{what}: layout {layout!r} must name each axis once, from b (batch), c (channel) "
+            "and t (time), and include t"
+        )
+    if in_list and len(axes) == len(shape) + 1:
+        axes = axes.replace("b", "")
+    if len(axes) != len(shape):
+        raise ValueError(f"{what}: shape {shape} does not fit layout {layout!r}")
+    return axes
+
+
+def read_clips(
+    batches: Sequence[Waves], parts: Sequence[list[Array]], what: str, warn: Warn
+) -> list[Array]:
+    """Each clip as int16 `t c`."""
+    counts = np.sum([pieces.pop() for pieces in parts], axis=0, dtype=float)
+    missing, clipped, far = counts / sum(math.prod(waves.shape) for waves in batches)
+    if missing:
+        warn("NaN sound", f"{what}: {percent(missing)} of the samples are NaN, and are silent")
+    if far or clipped > _HEAVY_CLIPPING:
+        warn(
+            "clipped sound",
+            f"{what}: {percent(clipped)} of the samples lie outside -1 to 1 and were clipped; "
+            "scale them first",
+        )
+    given = zip(batches, parts, strict=True)
+    return [clip for waves, pieces in given for clip in joined(pieces, waves.shape)]
+
+
+def _to_pcm(clips: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Pieces of int16, then how many samples are NaN, past full scale, and past twice that."""
+    counts = clips[0].new_zeros(3, dtype=torch.int64)
+
+    def convert(chunk: torch.Tensor) -> torch.Tensor:
+        values = converted(chunk, torch.float32)
+        if not chunk.is_floating_point():
+            values /= _FULL_SCALE[chunk.itemsize]
+            if chunk.dtype in (torch.uint8, torch.uint16, torch.uint32):
+                values -= 1  # silence is in the middle
+        # Into floats, since a sum of bools first makes an int64 copy of them.
+        scratch = torch.empty_like(values)
+        found = [torch.ne(values, values, out=scratch).sum()]
+        found += [torch.abs(values, out=scratch).gt_(level).sum() for level in (1, 2)]
+        counts.add_(torch.stack(found).long())
+        values.nan_to_num_(0).mul_(2**15).round_()
+        return values.clamp_(-(2**15), 2**15 - 1).to(torch.int16)
+
+    for _, chunk in chunks(clips, torch.float32):
+        yield convert(chunk)
+    yield counts

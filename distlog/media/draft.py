@@ -1,15 +1,14 @@
 """A media item between the call that checked it and the thread that encodes it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 
-from distlog.device.tensors import real_tensor
+from distlog.encoders import Array
 
-Array: TypeAlias = np.ndarray[Any, Any]
-Warn: TypeAlias = Callable[[str], None]
+# Takes a topic and a text. Each topic is said once for each key, whatever its text.
+Warn: TypeAlias = Callable[[str, str], None]
 
 
 class Encoded(NamedTuple):
@@ -34,43 +33,47 @@ class Bins(NamedTuple):
     non_finite: int
 
 
-class Part(NamedTuple):
-    """A view of the caller's data, and how to make it small.
+class Cells(NamedTuple):
+    columns: dict[str, tuple[str | float | None, ...]]
 
-    `shrink` must return new tensors and read nothing back, so that it can run on an accelerator.
+
+Product: TypeAlias = Encoded | Bins | Cells
+
+
+class Part(NamedTuple):
+    """Views of the caller's data on one device, and how to make them `size` bytes.
+
+    `shrink` yields new tensors of a bounded size and reads nothing back. Each can then leave an
+    accelerator before the next is made, so the device never holds the whole result.
     """
 
-    tensor: torch.Tensor
-    shrink: Callable[[torch.Tensor], Sequence[torch.Tensor]]
+    tensors: Sequence[torch.Tensor]
+    shrink: Callable[[Sequence[torch.Tensor]], Iterable[torch.Tensor]]
+    size: int
 
 
 class Draft(NamedTuple):
-    """`load` runs at the call, on ranks that own the item. `encode` gets each part, shrunk."""
+    """`load` runs at the call, on ranks that own the item, and takes no device memory.
+
+    `encode` gets what each part yielded. It runs on another thread, so it must not refer to the
+    caller's tensors. `warning` is a doubt about the item's shape.
+    """
 
     load: Callable[[], list[Part]]
-    encode: Callable[[list[list[Array]], Warn], Encoded | Bins]
+    encode: Callable[[list[list[Array]], Warn], Sequence[Product]]
     warning: str | None = None
 
-    def encode_now(self, warn: Warn) -> Encoded | Bins:
-        parts = [[t.cpu().numpy() for t in part.shrink(part.tensor)] for part in self.load()]
+    def encode_now(self, warn: Warn) -> Sequence[Product]:
+        parts = [[t.cpu().numpy() for t in part.shrink(part.tensors)] for part in self.load()]
         return self.encode(parts, warn)
 
 
-def shape_of(value: object, what: str) -> tuple[int, ...]:
-    """Checks that `real_tensor` will accept the value, without copying an array."""
-    if isinstance(value, np.ndarray):
-        real_tensor(value.flat[:0] if value.ndim else value, what)
-        return tuple(value.shape)
-    return tuple(real_tensor(value, what).shape)
+def percent(share: float) -> str:
+    """A share for a warning, which is never rounded to none or to all.
 
-
-def as_numeric(values: Any, what: str) -> Any:
-    """Lets a list of numbers, or of 0-d tensors, stand for an array."""
-    if not isinstance(values, list | tuple):
-        return values
-    if values and all(isinstance(value, torch.Tensor) for value in values):
-        return torch.stack([real_tensor(value, what) for value in values])
-    try:
-        return np.array(values, dtype=float)
-    except (TypeError, ValueError):
-        raise TypeError(f"{what}: the list is not a regular array of numbers") from None
+    >>> percent(0.494), percent(0.0123), percent(1e-6), percent(0.999), percent(1)
+    ('49%', '1.2%', 'under 0.1%', 'over 99%', '100%')
+    """
+    if share < 0.001:
+        return "under 0.1%"
+    return "over 99%" if 0.99 < share < 1 - 1e-6 else f"{float(f'{100 * share:.2g}'):g}%"

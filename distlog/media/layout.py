@@ -30,7 +30,13 @@ class Layout(NamedTuple):
 
 
 def resolve(
-    shape: tuple[int, ...], given: str | None, what: str, *, video: bool, in_list: bool = False
+    shape: tuple[int, ...],
+    given: str | None,
+    what: str,
+    *,
+    video: bool,
+    in_list: bool = False,
+    any_channels: bool = False,
 ) -> Layout:
     """The given layout, checked against `shape`, or else the one that fits it.
 
@@ -39,11 +45,11 @@ def resolve(
     """
     table = _VIDEOS if video else _IMAGES
     candidates = [Layout(tuple(text.split()), shape) for text in table.get(len(shape), [])]
-    fitting = (
-        [c for c in candidates if "c" in c.axes and c.size("c") in (1, 3)]
-        or [c for c in candidates if "c" in c.axes and c.size("c") == 4]
-        or [c for c in candidates if "c" not in c.axes]
-    )
+    if any_channels:
+        likely = [c for c in candidates if c.size("c") < max(min(c.size("h"), c.size("w")), 2)]
+        fitting = _usual(likely) or likely or candidates[:1]
+    else:
+        fitting = _usual(candidates)
     if given is None and fitting:
         layout = fitting[0]
         if len(fitting) > 1:
@@ -59,12 +65,20 @@ def resolve(
         layout = Layout(_parse(given, what, video), shape)
         if in_list and "b" in layout.axes and len(layout.axes) == len(shape) + 1:
             layout = Layout(tuple(axis for axis in layout.axes if axis != "b"), shape)
-        if not _fits(layout):
+        if not _fits(layout, any_channels):
             advice = f"it fits {_list(fitting)}" if fitting else _advice(table)
             raise ValueError(f"{what}: shape {shape} does not fit layout {given!r}; {advice}")
-    if not layout.size("h") or not layout.size("w"):
+    if not (layout.size("h") and layout.size("w") and layout.size("c")):
         raise ValueError(f"{what}: shape {shape} has no pixels; height and width must be positive")
     return layout
+
+
+def _usual(candidates: list[Layout]) -> list[Layout]:
+    return (
+        [c for c in candidates if "c" in c.axes and c.size("c") in (1, 3)]
+        or [c for c in candidates if "c" in c.axes and c.size("c") == 4]
+        or [c for c in candidates if "c" not in c.axes]
+    )
 
 
 def _parse(given: str, what: str, video: bool) -> tuple[str, ...]:
@@ -81,8 +95,10 @@ def _parse(given: str, what: str, video: bool) -> tuple[str, ...]:
     return axes
 
 
-def _fits(layout: Layout) -> bool:
-    if len(layout.axes) != len(layout.shape) or layout.size("c") not in CHANNELS:
+def _fits(layout: Layout, any_channels: bool) -> bool:
+    if len(layout.axes) != len(layout.shape):
+        return False
+    if not (any_channels or layout.size("c") in CHANNELS):
         return False
     return all(n == 1 for axis, n in zip(layout.axes, layout.shape, strict=True) if axis == "1")
 
@@ -93,4 +109,4 @@ def _list(layouts: list[Layout]) -> str:
 
 def _advice(table: dict[int, list[str]]) -> str:
     known = ", ".join(repr(text) for texts in table.values() for text in texts)
-    return f"use one of {known}, with c of size 1, 3 or 4"
+    return f"use one of {known}, with c of size 1, 3 or 4 (or any, with cmap=)"

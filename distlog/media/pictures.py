@@ -1,19 +1,29 @@
 """Drafts of images and video."""
 
 import functools
-import sys
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from distlog.device.tensors import real_tensor
+from distlog.encoders import Array
+from distlog.encoders.colours import colour_map, colour_table
+from distlog.encoders.png import encode_png
+from distlog.encoders.sound import Sound
 from distlog.job.checks import is_installed, positive_number, require, whole_number
-from distlog.media.draft import Array, Draft, Encoded, Part, Warn, shape_of
-from distlog.media.layout import Layout, resolve
-from distlog.media.pixels import Scale, check_channels, choose_scale, is_far_outside, to_levels
-from distlog.media.png import encode_png
+from distlog.media.audio import checked_rate, find_waves, read_clips
+from distlog.media.batches import Source, find_sources, is_pil
+from distlog.media.chunks import copied, joined
+from distlog.media.deferred import defer
+from distlog.media.draft import Draft, Encoded, Part, Warn, percent
+from distlog.media.inputs import is_on_device
+from distlog.media.labels import as_text, checked_labels
+from distlog.media.pixels import to_levels
+from distlog.media.ranges import Range, choose_range, choose_ranges
+
+_MOST_ENLARGED = 2**27  # pixels, over all samples and frames
 
 
 class Look(NamedTuple):
@@ -23,23 +33,28 @@ class Look(NamedTuple):
     value_range: Any
     mean: Any
     std: Any
-    captions: Sequence[str] | str | None
+    captions: Any
     limit: int | None
     columns: int | None
+    cmap: Any
+    scale: int | None
+    titles: Any
 
 
-class _Source(NamedTuple):
-    """The first `shown` samples of one tensor, array or PIL image, in the `panel`th batch."""
-
-    panel: int
-    value: Any
-    layout: Layout
-    shown: int
+# Makes the files from a canvas, and from the parts that were loaded before the pictures'.
+_Encoder = Callable[[Array, list[list[Array]], Warn], dict[str, bytes]]
 
 
 def images_draft(what: str, batches: Sequence[Any], look: Look) -> Draft | None:
     """None for an empty batch."""
-    return _draft(what, batches, look, "image", lambda canvas: {"png": encode_png(canvas[0])})
+    return _draft(what, batches, look, "image", lambda canvas, *_: {"png": encode_png(canvas[0])})
+
+
+def check_video_format(what: str, format: str | None) -> None:
+    if format not in (None, "mp4", "gif"):
+        raise ValueError(f"{what}: unknown format {format!r}; use 'mp4' or 'gif'")
+    if format == "mp4":
+        require("av", f"{what}: mp4")
 
 
 def video_draft(
@@ -48,165 +63,139 @@ def video_draft(
     look: Look,
     fps: float,
     format: str | None,
+    audio: Any = None,
+    sample_rate: int | None = None,
     *,
     preview: bool = True,
 ) -> Draft | None:
     fps = positive_number(f"{what}: fps", fps)
-    if format not in (None, "mp4", "gif"):
-        raise ValueError(f"{what}: unknown format {format!r}; use 'mp4' or 'gif'")
-    if format == "mp4":
-        require("av", f"{what}: mp4")
+    check_video_format(what, format)
+    if (audio is None) != (sample_rate is None):
+        raise ValueError(f"{what}: pass both audio and sample_rate, or neither")
+    tracks, rate = [], 0
+    if audio is not None:
+        if format == "gif":
+            raise ValueError(f"{what}: a GIF has no sound; use mp4, or leave out audio")
+        require("av", f"{what}: a sound track")
+        waves, rate = find_waves(audio, None, f"{what}: audio"), checked_rate(sample_rate, what)
+        if waves.total > 1 or waves.shape[2] > 2:
+            raise ValueError(
+                f"{what}: audio has shape {tuple(audio.shape)}; a video has one sound track, so "
+                "pass one mono or stereo waveform"
+            )
+        tracks = [] if 0 in waves.shape else [waves]
     as_mp4 = format != "gif" and is_installed("av")
 
-    def encode(canvas: Array) -> dict[str, bytes]:
-        from distlog.media import movies
+    def encode(canvas: Array, parts: list[list[Array]], warn: Warn) -> dict[str, bytes]:
+        from distlog.encoders import movies
 
-        files = {"mp4": movies.encode_mp4(canvas, fps)} if as_mp4 else {}
+        sound = Sound(read_clips(tracks, parts, what, warn)[0], rate) if tracks else None
+        files = {"mp4": movies.encode_mp4(canvas, fps, sound)} if as_mp4 else {}
         return files | ({"gif": movies.encode_gif(canvas, fps)} if preview or not as_mp4 else {})
 
-    return _draft(what, clips, look, "video", encode)
+    draft = _draft(what, clips, look, "video", encode)
+    if draft is None:
+        return None
+    load = draft.load
+    return draft._replace(load=lambda: [track.part(audio, what) for track in tracks] + load())
 
 
 def _draft(
-    what: str,
-    batches: Sequence[Any],
-    look: Look,
-    kind: str,
-    encode_canvas: Callable[[Array], dict[str, bytes]],
+    what: str, batches: Sequence[Any], look: Look, kind: str, encode_canvas: _Encoder
 ) -> Draft | None:
-    scale = choose_scale(look.value_range, look.mean, look.std, what)
     columns = None if look.columns is None else whole_number(f"{what}: columns", look.columns, 1)
-    sources, total, shown = _sources(what, batches, look, video=kind == "video")
+    colours = None if look.cmap is None else colour_table(colour_map(look.cmap, what))
+    sources, total, shown = find_sources(
+        what,
+        batches,
+        look.layout,
+        look.limit,
+        video=kind == "video",
+        any_channels=colours is not None,
+    )
+    count = len(batches)
+    ranges = choose_ranges(look.value_range, look.mean, look.std, count, what)
     for source in sources:
-        if not _is_pil(source.value):
-            check_channels(scale, source.layout.size("c"), what)
-    captions = _captions(what, look.captions, total, shown)
+        if not is_pil(source.values[0]):
+            ranges[source.panel].check_channels(source.layout.size("c"), what)
+    scale = _checked_scale(look.scale, sources, what)
+    captions = checked_labels(look.captions, "captions", what, total, shown, "samples")
+    titles = checked_labels(look.titles, "titles", what, count, count, "batches")
+    deferred, option_parts = defer([captions, titles, ranges], what)
     if not shown:
         return None
-    layouts = [(source.panel, source.layout) for source in sources]
-    strips = kind == "image" and any("t" in layout.axes for _, layout in layouts)
-    panel_count = len(batches)  # `encode` must not keep the caller's tensors alive
+    strips = kind == "image" and any("t" in source.layout.axes for source in sources)
+    places = [(source.panel, source.shape) for source in sources]
+    # Data on the host whose range is on a device has to wait for it, and so is converted last.
+    is_raw: list[bool] = []
 
     def load() -> list[Part]:
-        _import_pillow()
-        return [_part(source, scale, what) for source in sources]
+        parts = [_part(source, source.range(ranges[source.panel]), what) for source in sources]
+        is_raw[:] = [part.shrink is copied for part in parts]
+        return parts + option_parts
 
-    def encode(parts: list[list[Array]], warn: Warn) -> Encoded:
-        from distlog.media.grid import arrange
+    def encode(parts: list[list[Array]], warn: Warn) -> list[Encoded]:
+        from distlog.encoders.grid import Style, arrange
 
-        panels: list[list[Array]] = [[] for _ in range(panel_count)]
-        for (panel, _), (levels, (low, high)) in zip(layouts, parts, strict=True):
-            panels[panel].extend(levels)
-            if is_far_outside(low, high):
-                warn(
-                    f"{what}: values lie far outside their range and were clamped (floats are "
-                    "0-1 and integers 0-255 by default); pass value_range, or mean and std"
-                )
-        cells = [list(cell) for cell in zip(*panels, strict=True)]
-        canvas = arrange(cells, columns, captions, strips=strips)
-        return Encoded(kind, encode_canvas(canvas), captions)
+        captions, titles, numbers = deferred.read(parts)
+        known = [choose_range(b or None, m or None, s or None, what) for b, m, s in numbers]
+        panels: list[list[Array]] = [[] for _ in range(count)]
+        shares = []
+        for (panel, shape), raw, pieces in zip(places, is_raw, parts[-len(places) :], strict=True):
+            if raw:
+                frames = torch.from_numpy(joined(pieces, shape))
+                pieces = [piece.numpy() for piece in to_levels([frames], known[panel])]
+            shares.append(pieces.pop())
+            panels[panel].extend(joined(pieces, shape))
+        missing, clamped = np.average(shares, 0, [math.prod(shape) for _, shape in places])
+        _report(what, missing, clamped, warn)
+        texts = tuple(map(as_text, captions))
+        style = Style(columns, strips, scale, colours, texts, tuple(map(as_text, titles)))
+        canvas = arrange(panels, style, lambda text: warn("font", f"{what}: {text}"))
+        return [Encoded(kind, encode_canvas(canvas, parts[: -len(places)], warn), texts)]
 
-    return Draft(load, encode, next((lay.warning for _, lay in layouts if lay.warning), None))
-
-
-def _sources(
-    what: str, batches: Sequence[Any], look: Look, *, video: bool
-) -> tuple[list[_Source], int, int]:
-    """What to show, the size of the batches, and how many samples of each are shown."""
-    if not batches:
-        raise TypeError(f"{what}: pass at least one batch")
-    limit = sys.maxsize if look.limit is None else whole_number(f"{what}: limit", look.limit, 1)
-    sources, totals = [], []
-    for panel, batch in enumerate(batches):
-        in_list = isinstance(batch, list | tuple)
-        if video and in_list and batch and _are_frames(batch, look.layout, what):
-            batch, in_list = _Frames(batch), False
-        total = 0
-        for value in batch if in_list else [batch]:
-            layout = _layout_of(value, look.layout, what, video, in_list)
-            size = layout.size("b") if layout.size("t") else 0
-            if count := max(min(size, limit - total), 0):
-                sources.append(_Source(panel, value, layout, count))
-            total += size
-        totals.append(total)
-    if len({min(total, limit) for total in totals}) > 1:
-        raise ValueError(f"{what}: the batches hold {totals} samples; pass batches of one size")
-    return sources, totals[0], min(totals[0], limit)
+    return Draft(load, encode, _doubt(sources, colours is not None, what))
 
 
-class _Frames(NamedTuple):
-    """A list of still images that makes one clip."""
-
-    stills: Sequence[Any]
-
-
-def _are_frames(items: Sequence[Any], layout: str | None, what: str) -> bool:
-    if _is_pil(items[0]):
-        return True
-    shape = shape_of(items[0], what)
-    return layout is None and (
-        len(shape) == 2 or (len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3, 4}))
-    )
-
-
-def _layout_of(value: Any, given: str | None, what: str, video: bool, in_list: bool) -> Layout:
-    if isinstance(value, _Frames):
-        stills = {_layout_of(still, None, what, False, True) for still in value.stills}
-        if len(stills) > 1:
-            shapes = sorted(still.shape for still in stills)
-            raise ValueError(f"{what}: the frames have shapes {shapes}; pass frames of one shape")
-        still = stills.pop()
-        return Layout(("t", *still.axes), (len(value.stills), *still.shape), still.warning)
-    if _is_pil(value):
-        shape = (value.height, value.width, len(_pil_mode(value)))
-        return resolve(shape, "h w c", what, video=False)
-    return resolve(shape_of(value, what), given, what, video=video, in_list=in_list)
-
-
-def _part(source: _Source, scale: Scale | None, what: str) -> Part:
-    import einops
-
-    def tensor_of(value: Any) -> Any:
-        if _is_pil(value):
-            value = np.atleast_3d(np.array(value.convert(_pil_mode(value))))
-        elif "b" in source.layout.axes:
-            leading = (slice(None),) * source.layout.axes.index("b")
-            value = value[(*leading, slice(source.shown))]  # before anything could copy it
-        return real_tensor(value, what)
-
-    stills = source.value.stills if isinstance(source.value, _Frames) else None
-    tensor = torch.stack([tensor_of(s) for s in stills]) if stills else tensor_of(source.value)
-    own_scale = None if _is_pil(stills[0] if stills else source.value) else scale
-    frames = einops.rearrange(tensor, source.layout.pattern)
-    return Part(frames, functools.partial(to_levels, scale=own_scale))
-
-
-def _captions(what: str, given: Any, total: int, shown: int) -> tuple[str, ...]:
+def _checked_scale(given: Any, sources: Sequence[Source], what: str) -> int | None:
     if given is None:
-        return ()
-    captions: Any = [given] if isinstance(given, str) else given
-    if not hasattr(captions, "__len__") or not shown <= len(captions) <= total:
-        raise ValueError(f"{what}: captions must be a list with one for each of {total} samples")
-    first = captions[:shown].tolist() if hasattr(captions, "tolist") else list(captions)[:shown]
-    return tuple(str(caption).encode(errors="replace").decode() for caption in first)
+        return None
+    scale = whole_number(f"{what}: scale", given, 1)
+    shapes = [source.shape for source in sources]
+    pixels = scale**2 * sum(math.prod(s) // (3 if s[2] == 3 else 1) for s in shapes)
+    if scale > 1 and pixels > _MOST_ENLARGED:
+        raise ValueError(
+            f"{what}: scale={scale} gives {pixels:,} pixels, and the limit is "
+            f"{_MOST_ENLARGED:,}; lower scale or limit"
+        )
+    return scale
 
 
-def _is_pil(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+def _part(source: Source, shown: Range, what: str) -> Part:
+    tensors, size = source.tensors(what), math.prod(source.shape)
+    if shown.is_on_device and not is_on_device(tensors[0]):
+        return Part(tensors, copied, size * max(tensors[0].itemsize, 4))
+    return Part(tensors, functools.partial(to_levels, shown=shown), size)
 
 
-def _pil_mode(image: Any) -> str:
-    if image.has_transparency_data:
-        return "RGBA"
-    return "L" if image.mode in ("1", "L", "I", "F", "I;16") else "RGB"
+def _doubt(sources: Sequence[Source], has_cmap: bool, what: str) -> str | None:
+    for source in sources:
+        if source.layout.size("c") == 4 and source.is_float and not has_cmap:
+            return (
+                f"{what}: took shape {source.layout.shape} as RGBA, so the fourth channel is "
+                "transparency. Pass cmap= to see latents as tiles, layout= if the 4 are not "
+                "channels, or uint8 for RGBA"
+            )
+    return next((source.layout.warning for source in sources if source.layout.warning), None)
 
 
-@functools.cache
-def _import_pillow() -> None:
-    # On the caller's thread: a DataLoader worker forked in the middle of another thread's import
-    # would wait forever on that module's lock, and workers do use Pillow.
-    from PIL import Image
-
-    import distlog.media.grid  # noqa: F401
-
-    Image.preinit()
+def _report(what: str, missing: float, clamped: float, warn: Warn) -> None:
+    if missing:
+        warn("NaN", f"{what}: {percent(missing)} of the values are NaN, and are shown as lowest")
+    if clamped:
+        warn(
+            "clamped",
+            f"{what}: values lie far outside their range, and {percent(clamped)} were clamped "
+            "(floats are 0-1 and integers 0-255 by default); pass value_range=(low, high) or "
+            "'each', or mean and std",
+        )

@@ -1,53 +1,81 @@
-"""Drafts of plots. Each draws on a Figure of its own: no pyplot, no display."""
+"""Drafts of plots."""
 
 import io
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from distlog.device.tensors import real_tensor
+from distlog.encoders import Array
+from distlog.encoders.colours import colour_map
 from distlog.job.checks import require
-from distlog.media.draft import Array, Draft, Encoded, Part, Warn, as_numeric, shape_of
-from distlog.media.pixels import checked_range
-from distlog.media.png import encode_png
+from distlog.job.forks import no_fork
+from distlog.media.chunks import joined
+from distlog.media.deferred import defer, exact_parts
+from distlog.media.draft import Draft, Encoded, Part, Warn, percent
+from distlog.media.inputs import rows_of, view_of
+from distlog.media.labels import as_text, checked_labels
+from distlog.media.ranges import checked_range
 
-_DECIBELS_SHOWN = 80
-
-
-def heatmap_draft(what: str, matrix: Any) -> Draft | None:
-    def draw(axes: Any, values: Array, warn: Warn) -> None:
-        shown = axes.imshow(np.ma.masked_invalid(values), aspect="auto", cmap="viridis")
-        axes.locator_params(integer=True)
-        axes.figure.colorbar(shown)
-
-    return _plot(what, matrix, "(rows, columns)", draw)
+_DECIBELS_PER_UNIT = {"db": 1.0, "log": 10 / math.log(10)}
 
 
-def spectrogram_draft(what: str, power: Any) -> Draft | None:
-    def draw(axes: Any, values: Array, warn: Warn) -> None:
-        if (values < 0).any():
-            warn(f"{what}: power cannot be negative; log values already in dB with heatmap()")
-        decibels = np.ma.masked_invalid(10 * np.log10(np.maximum(values.astype(float), 1e-30)))
-        top = decibels.max() if decibels.count() else 0
-        scale = {"vmin": top - _DECIBELS_SHOWN, "vmax": top, "cmap": "magma"}
-        shown = axes.imshow(decibels, aspect="auto", origin="lower", **scale)
-        axes.set(xlabel="frame", ylabel="frequency bin")
-        axes.figure.colorbar(shown, label="dB")
+def heatmap_draft(
+    what: str, matrix: Any, x_labels: Any, y_labels: Any, value_range: Any, cmap: Any
+) -> Draft | None:
+    rows, shape = _checked(what, matrix, "(rows, columns)")
+    # The default is left as a name, so that the call need not import matplotlib.
+    colours = "viridis" if cmap is None else colour_map(cmap, what)
+    bounds = None if value_range is None else checked_range(value_range, "value_range", what)
+    if 0 in shape:
+        return None
+    across = checked_labels(x_labels, "x_labels", what, shape[1], shape[1], "columns")
+    down = checked_labels(y_labels, "y_labels", what, shape[0], shape[0], "rows")
 
-    return _plot(what, power, "(frequencies, frames)", draw)
+    def draw(values: Array, options: Any, warn: Warn) -> bytes:
+        from distlog.encoders import charts, fonts
+
+        across, down = ([as_text(label) for label in labels] for labels in options[:2])
+        if complaint := fonts.complaint(across + down):
+            warn("font", f"{what}: {complaint}")
+        bounds = options[2] and checked_range(options[2], "value_range", what)
+        return charts.heatmap(values, across, down, bounds, colours)
+
+    return _plot(what, rows, shape, [across, down, bounds], draw)
+
+
+def spectrogram_draft(what: str, power: Any, scale: str) -> Draft | None:
+    if scale not in ("power", "db", "log"):
+        raise ValueError(f"{what}: unknown scale {scale!r}; use 'power', 'db' or 'log'")
+
+    def draw(values: Array, options: Any, warn: Warn) -> bytes:
+        from distlog.encoders import charts
+
+        if scale != "power":
+            decibels = values.astype(float) * _DECIBELS_PER_UNIT[scale]
+            return charts.spectrogram(np.maximum(decibels, charts.SILENCE))
+        if share := (values < 0).mean():
+            warn(
+                "negative",
+                f"{what}: power cannot be negative, but {percent(share)} of the values are; pass "
+                "scale='db' for decibels, or scale='log' for a natural logarithm",
+            )
+        least = 10 ** (charts.SILENCE / 10)
+        return charts.spectrogram(10 * np.log10(np.maximum(values.astype(float), least)))
+
+    return _plot(what, *_checked(what, power, "(frequencies, frames)"), None, draw)
 
 
 def bars_draft(what: str, heights: Any, x_range: Any) -> Draft | None:
-    low, high = checked_range(x_range, "x_range", what)
+    def draw(values: Array, bounds: Any, warn: Warn) -> bytes:
+        from distlog.encoders import charts
 
-    def draw(axes: Any, values: Array, warn: Warn) -> None:
-        finite = np.where(np.isfinite(values), values, 0)
-        axes.stairs(finite, np.linspace(low, high, len(values) + 1), fill=True)
-        axes.set_xlim(low, high)
+        return charts.bars(values, *checked_range(bounds, "x_range", what))
 
-    return _plot(what, heights, "(bars,)", draw)
+    bounds = checked_range(x_range, "x_range", what)
+    return _plot(what, *_checked(what, heights, "(bars,)"), bounds, draw)
 
 
 def figure_draft(what: str, figure: Any) -> Draft:
@@ -58,46 +86,51 @@ def figure_draft(what: str, figure: Any) -> Draft:
     def load() -> list[Part]:
         # Drawn at the call: a figure cannot be copied faster, nor shared with another thread.
         try:
-            figure.savefig(file, format="png", pil_kwargs={"compress_level": 1})
+            with no_fork():
+                figure.savefig(file, format="png", pil_kwargs={"compress_level": 1})
         except Exception as error:
             failures.append(error)
-        return [Part(torch.from_numpy(np.array(file.getbuffer())), lambda data: [data.clone()])]
+        return exact_parts([torch.from_numpy(np.array(file.getbuffer()))] if file.tell() else [])
 
-    def encode(parts: list[list[Array]], warn: Warn) -> Encoded:
+    def encode(parts: list[list[Array]], warn: Warn) -> list[Encoded]:
         if failures:
             raise failures[0]
-        return Encoded("image", {"png": parts[0][0].tobytes()})
+        return [Encoded("image", {"png": joined(parts[0], [-1]).tobytes()})]
 
     return Draft(load, encode)
+
+
+def _checked(what: str, data: Any, wanted: str) -> tuple[Any, tuple[int, ...]]:
+    """The data's rows, and its shape without leading axes of size 1."""
+    require("matplotlib", what)
+    (rows, shape), rank = rows_of(data, what), wanted.count(" ") + 1
+    if 0 in shape:
+        return rows, shape
+    if len(shape) < rank or any(size != 1 for size in shape[:-rank]):
+        raise ValueError(f"{what}: shape {shape} does not fit {wanted}; pass a single one")
+    return rows, shape[-rank:]
 
 
 def _plot(
-    what: str, data: Any, wanted: str, draw: Callable[[Any, Array, Warn], None]
+    what: str,
+    rows: Any,
+    shape: tuple[int, ...],
+    options: Any,
+    draw: Callable[[Array, Any, Warn], bytes],
 ) -> Draft | None:
-    require("matplotlib", what)
-    data = as_numeric(data, what)
-    shape, rank = shape_of(data, what), wanted.count(" ") + 1
     if 0 in shape:
         return None
-    if len(shape) < rank or any(size != 1 for size in shape[:-rank]):
-        raise ValueError(f"{what}: shape {shape} does not fit {wanted}; pass a single one")
+    deferred, option_parts = defer(options, what)
 
     def load() -> list[Part]:
-        return [Part(real_tensor(data, what).reshape(shape[-rank:]), _as_floats)]
+        return exact_parts([view_of(row, what) for row in rows]) + option_parts
 
-    def encode(parts: list[list[Array]], warn: Warn) -> Encoded:
-        from matplotlib.backends.backend_agg import FigureCanvasAgg
-        from matplotlib.figure import Figure
-
-        # Fixed margins, since a layout engine would draw everything twice while holding the GIL.
-        canvas = FigureCanvasAgg(Figure(figsize=(6.4, 4), dpi=100))
-        canvas.figure.subplots_adjust(left=0.11, right=0.96, bottom=0.13, top=0.94)
-        draw(canvas.figure.add_subplot(), parts[0][0], warn)
-        canvas.draw()
-        return Encoded("image", {"png": encode_png(np.asarray(canvas.buffer_rgba())[..., :3])})
+    def encode(parts: list[list[Array]], warn: Warn) -> list[Encoded]:
+        options = deferred.read(parts)
+        values = joined([piece for pieces in parts for piece in pieces], shape)
+        values = values if values.dtype.kind == "f" else values.astype(np.float32)
+        if share := np.isnan(values).mean():
+            warn("NaN", f"{what}: {percent(share)} of the values are NaN, and are left blank")
+        return [Encoded("image", {"png": draw(values, options, warn)})]
 
     return Draft(load, encode)
-
-
-def _as_floats(values: torch.Tensor) -> list[torch.Tensor]:
-    return [values.to(torch.promote_types(values.dtype, torch.float32), copy=True)]

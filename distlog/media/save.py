@@ -2,16 +2,21 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
+from distlog.job.checks import whole_number
 from distlog.job.eager import eager
-from distlog.job.ranks import is_rank_zero
-from distlog.media.audio import audio_draft
+from distlog.job.ranks import in_loader_worker, rank, world_size
+from distlog.media.audio import audio_draft, find_waves
 from distlog.media.draft import Draft, Encoded
+from distlog.media.labels import Labels
 from distlog.media.pictures import Look, images_draft, video_draft
 from distlog.media.plots import spectrogram_draft
+from distlog.media.ranges import ValueRange
+
+FromRanks: TypeAlias = Literal["all"] | Iterable[int] | None
 
 _STILLS = ("png", "jpg", "jpeg", "webp", "bmp", "tif", "tiff", "gif")
 
@@ -21,21 +26,25 @@ def save_images(
     path: str | os.PathLike[str],
     *batches: Any,
     layout: str | None = None,
-    value_range: tuple[float, float] | None = None,
+    value_range: ValueRange = None,
     mean: Any = None,
     std: Any = None,
-    captions: Sequence[str] | None = None,
+    captions: Labels = None,
     limit: int | None = 16,
     columns: int | None = None,
+    cmap: Any = None,
+    scale: int | None = None,
+    titles: Labels = None,
+    from_ranks: FromRanks = None,
 ) -> Path | None:
     """Write a grid as `Logger.images` would, in the suffix's format, and return the path.
 
-    Local; waits for the device. Other ranks than zero only check the arguments and return None,
-    as does an empty batch.
+    Local; waits for the device. Rank zero writes, or each rank of `from_ranks` writes the path
+    that it was given. The others only check the arguments and return None, as does an empty batch.
     """
     _suffix(path, _STILLS)
-    look = Look(layout, value_range, mean, std, captions, limit, columns)
-    return _save(path, images_draft("save_images", batches, look))
+    look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
+    return _save(path, images_draft("save_images", batches, look), from_ranks)
 
 
 @eager
@@ -44,31 +53,68 @@ def save_video(
     *clips: Any,
     fps: float = 8,
     layout: str | None = None,
-    value_range: tuple[float, float] | None = None,
+    value_range: ValueRange = None,
     mean: Any = None,
     std: Any = None,
-    captions: Sequence[str] | None = None,
+    captions: Labels = None,
     limit: int | None = 16,
     columns: int | None = None,
+    cmap: Any = None,
+    scale: int | None = None,
+    titles: Labels = None,
+    audio: Any = None,
+    sample_rate: int | None = None,
+    from_ranks: FromRanks = None,
 ) -> Path | None:
     """Write a .gif, or an .mp4 (needs `av`). Local; waits for the device. See `save_images`."""
-    look = Look(layout, value_range, mean, std, captions, limit, columns)
+    look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
     suffix = _suffix(path, ("mp4", "gif"))
-    return _save(path, video_draft("save_video", clips, look, fps, suffix, preview=False))
+    draft = video_draft("save_video", clips, look, fps, suffix, audio, sample_rate, preview=False)
+    return _save(path, draft, from_ranks)
 
 
 @eager
-def save_audio(path: str | os.PathLike[str], waveform: Any, *, sample_rate: int) -> Path | None:
+def save_audio(
+    path: str | os.PathLike[str],
+    waveform: Any,
+    *,
+    sample_rate: int,
+    layout: str | None = None,
+    from_ranks: FromRanks = None,
+) -> Path | None:
     """Write a .wav, or a .flac (needs `av`). Local; waits for the device. See `save_images`."""
     suffix = _suffix(path, ("wav", "flac"))
-    return _save(path, audio_draft("save_audio", waveform, sample_rate, suffix))
+    if (clips := find_waves(waveform, layout, "save_audio").total) > 1:
+        raise ValueError(f"save_audio: this is a batch of {clips} clips; save each to its own path")
+    return _save(path, audio_draft("save_audio", waveform, sample_rate, suffix, layout), from_ranks)
 
 
 @eager
-def save_spectrogram(path: str | os.PathLike[str], power: Any) -> Path | None:
-    """Plot power in dB (needs `matplotlib`). Local; waits for the device. See `save_images`."""
+def save_spectrogram(
+    path: str | os.PathLike[str], power: Any, *, scale: str = "power", from_ranks: FromRanks = None
+) -> Path | None:
+    """Plot in dB (needs `matplotlib`). Local; waits for the device. See `save_images`."""
     _suffix(path, _STILLS)
-    return _save(path, spectrogram_draft("save_spectrogram", power))
+    return _save(path, spectrogram_draft("save_spectrogram", power, scale), from_ranks)
+
+
+def checked_ranks(from_ranks: FromRanks) -> Literal["all"] | tuple[int, ...] | None:
+    if from_ranks is None:
+        return None
+    if isinstance(from_ranks, str) and from_ranks == "all":
+        return "all"
+    if isinstance(from_ranks, str) or not isinstance(from_ranks, Iterable):
+        raise TypeError(f"from_ranks is {from_ranks!r}; pass 'all' or a list of global ranks")
+    if not (chosen := tuple(whole_number("each of from_ranks", one) for one in from_ranks)):
+        raise ValueError("from_ranks is empty; name at least one rank")
+    return chosen
+
+
+def _is_chosen(from_ranks: FromRanks) -> bool:
+    chosen = checked_ranks(from_ranks) or (0,)
+    if chosen != "all" and max(chosen) >= world_size():
+        raise ValueError(f"from_ranks names rank {max(chosen)}, but the job has {world_size()}")
+    return (chosen == "all" or rank() in chosen) and not in_loader_worker()
 
 
 def _suffix(path: str | os.PathLike[str], known: Sequence[str]) -> str:
@@ -78,13 +124,13 @@ def _suffix(path: str | os.PathLike[str], known: Sequence[str]) -> str:
     return suffix
 
 
-def _save(path: str | os.PathLike[str], draft: Draft | None) -> Path | None:
-    if draft is None or not is_rank_zero():
+def _save(path: str | os.PathLike[str], draft: Draft | None, from_ranks: FromRanks) -> Path | None:
+    if not _is_chosen(from_ranks) or draft is None:
         return None
-    notes = [draft.warning] if draft.warning else []
-    encoded = draft.encode_now(notes.append)
+    notes = {"shape": draft.warning} if draft.warning else {}
+    [encoded] = draft.encode_now(notes.__setitem__)
     assert isinstance(encoded, Encoded)
-    for note in dict.fromkeys(notes):
+    for note in notes.values():
         warnings.warn(note, stacklevel=3)
     target = Path(path).expanduser()
     suffix = target.suffix.lower()

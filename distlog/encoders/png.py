@@ -9,7 +9,7 @@ import zlib
 
 import numpy as np
 
-from distlog.media.draft import Array
+from distlog.encoders import Array
 
 _COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 _FILTER_UP = 2

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from distlog.media.draft import Array
+from distlog.encoders import Array
+from distlog.encoders.sound import Sound
 
 _FASTEST_GIF = 50  # frames a second; browsers stretch delays under 20 ms to 100 ms
+_AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
 
 def encode_gif(clip: Array, fps: float) -> bytes:
@@ -63,7 +65,7 @@ def _paletted(sheet: Array) -> Image.Image:
     return picture.quantize(palette=holder, dither=Image.Dither.NONE)
 
 
-def encode_mp4(clip: Array, fps: float) -> bytes:
+def encode_mp4(clip: Array, fps: float, sound: Sound | None = None) -> bytes:
     import av
 
     _, height, width, _ = clip.shape
@@ -80,9 +82,21 @@ def encode_mp4(clip: Array, fps: float) -> bytes:
             stream.pix_fmt, stream.thread_count = "yuv420p", 1  # the cores belong to training
             # Labelled as converted (BT.601, limited range), or players guess by the frame's size.
             stream.codec_context.colorspace, stream.codec_context.color_range = 6, 1
+            if sound is not None:
+                _add_track(container, sound)
             for picture in clip:
                 padded = np.pad(_opaque(picture), padding, mode="edge")
                 rgb = np.ascontiguousarray(np.broadcast_to(padded, (*padded.shape[:2], 3)))
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(rgb, format="rgb24")))
             container.mux(stream.encode())
         return path.read_bytes()
+
+
+def _add_track(container: Any, sound: Sound) -> None:
+    """AAC, which all browsers play. PyAV resamples to the stream's rate."""
+    rate = sound.rate if sound.rate in _AAC_RATES else _AAC_RATES[-1]
+    track = container.add_stream("aac", rate, layout=sound.layout)
+    frame = sound.as_frame()
+    frame.pts, frame.time_base = 0, Fraction(1, sound.rate)
+    container.mux(track.encode(frame))
+    container.mux(track.encode())

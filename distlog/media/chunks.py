@@ -1,0 +1,82 @@
+"""Working through data of any size, dtype and stride in a bounded amount of memory."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from distlog.device import streams
+from distlog.encoders import Array
+from distlog.media.inputs import is_on_device
+
+# A conversion holds about four chunks at once, and may take 64 MiB of the device's memory.
+_DEVICE_BYTES = 12 * 2**20
+_HOST_BYTES = 2**20  # stays in the cache
+
+
+def widest_float(tensor: torch.Tensor) -> torch.dtype:
+    return torch.float64 if streams.has_float64(tensor) else torch.float32
+
+
+def chunks(
+    tensors: Sequence[torch.Tensor], work: torch.dtype
+) -> Iterator[tuple[tuple[slice, ...], torch.Tensor]]:
+    """The tensors as if stacked, in row-major pieces that stay small when converted to `work`.
+
+    Each piece keeps every axis, and comes with its place in the stack. It may be a view.
+    """
+    budget = _DEVICE_BYTES if is_on_device(tensors[0]) else _HOST_BYTES
+    row = 0
+    for dtype, run in itertools.groupby(tensors, lambda tensor: tensor.dtype):
+        alike, most = list(run), budget // max(work.itemsize, dtype.itemsize)
+        count = max(most // max(alike[0].numel(), 1), 1)
+        for start in range(0, len(alike), count):
+            group = alike[start : start + count]
+            stack = torch.stack(group) if len(group) > 1 else group[0][None]
+            for place in _places(tuple(stack.shape), most):
+                yield (slice(row, row + len(group)), *place[1:]), stack[place]
+            row += len(group)
+
+
+def _places(shape: tuple[int, ...], most: int) -> Iterator[tuple[slice, ...]]:
+    if math.prod(shape) <= most:
+        yield (slice(None),) * len(shape)
+        return
+    step = max(most // math.prod(shape[1:]), 1)
+    for start in range(0, shape[0], step):
+        for inner in _places(shape[1:], most):
+            yield (slice(start, start + step), *inner)
+
+
+def converted(chunk: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A copy in row-major order."""
+    return chunk.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def storable(dtype: torch.dtype) -> torch.dtype:
+    """The dtype, unless NumPy may lack it."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def copied(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """A `Part.shrink` that keeps every value."""
+    for _, chunk in chunks(tensors, storable(tensors[0].dtype)):
+        yield converted(chunk, storable(chunk.dtype))
+
+
+def finite_extremes(
+    chunk: torch.Tensor, work: torch.dtype, axes: tuple[int, ...] = ()
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Over `axes`, or over all. With no finite value, the lowest is inf and the highest -inf."""
+    values = converted(chunk, work)
+    low = values.nan_to_num_(math.inf, math.inf, math.inf).amin(axes)
+    return low, values.nan_to_num_(-math.inf, -math.inf, -math.inf).amax(axes)
+
+
+def joined(pieces: list[Array], shape: Sequence[int]) -> Array:
+    """The array that was cut into `pieces`. Empties the list, so that they can be freed."""
+    flat = [piece.reshape(-1) for piece in pieces]
+    pieces.clear()
+    return (flat[0] if len(flat) == 1 else np.concatenate(flat)).reshape(shape)
