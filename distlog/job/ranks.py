@@ -45,7 +45,9 @@ def launcher_identity() -> Identity | None:
         own = local + (
             node and node * _variable("LOCAL_WORLD_SIZE", torch.cuda.device_count() or 1)
         )
-    elif "SLURM_STEP_NUM_TASKS" in os.environ or _variable("SLURM_PROCID", 0) > 0:
+    elif _variable("SLURM_PROCID", 0) > 0 or (
+        "SLURM_STEP_NUM_TASKS" in os.environ and not _in_slurm_shell()
+    ):
         # sbatch without srun shows the whole job's variables to a single process.
         own, local = _variable("SLURM_PROCID", 0), _variable("SLURM_LOCALID", 0)
         size = _variable("SLURM_STEP_NUM_TASKS", _variable("SLURM_NTASKS", 1))
@@ -55,6 +57,21 @@ def launcher_identity() -> Identity | None:
     else:
         return None
     return Identity(own, max(size, own + 1), local)
+
+
+def _in_slurm_shell() -> bool:
+    """Whether this process was typed into the shell of `srun --pty bash`, and so runs only once."""
+    is_named_so = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    if not (is_named_so or "SLURM_PTY_PORT" in os.environ):
+        return False
+    # An srun typed into that shell passes those variables on to real ranks. Their task is this
+    # process itself, or a script that has no terminal.
+    if (task := _variable("SLURM_TASK_PID", 0)) == os.getpid():
+        return False
+    try:
+        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except OSError:  # the task is out of sight, as from inside a container
+        return True
 
 
 def _variable(name: str, default: int) -> int:

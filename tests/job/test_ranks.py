@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import pytest
 from torch.utils.data import DataLoader
 
@@ -12,6 +15,11 @@ import distlog
         ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1", (3, 4, 1)),
         ("RANK=5 WORLD_SIZE=8 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2", (5, 8, 0)),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", (0, 1, 0)),  # sbatch with no srun
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_NAME=train", (0, 4, 0)),
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_NAME=bash", (0, 1, 0)),  # --pty bash
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=4711", (0, 1, 0)),
+        ("SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_NAME=bash", (2, 4, 0)),
+        ("RANK=1 WORLD_SIZE=2 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=4711", (1, 2, 0)),
         ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", (1, 2, 1)),  # fabric.launch()
         ("LOCAL_RANK=1 NODE_RANK=1 LOCAL_WORLD_SIZE=4 WORLD_SIZE=8", (5, 8, 1)),
         ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_RANK=2", (2, 3, 2)),
@@ -23,6 +31,22 @@ def test_identity_from_variables(monkeypatch, variables, expected):
         monkeypatch.setenv(*pair.split("="))
     assert (distlog.rank(), distlog.world_size(), distlog.local_rank()) == expected
     assert distlog.is_rank_zero() == (expected[0] == 0)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="needs /proc")
+def test_an_srun_typed_into_sruns_shell_starts_real_ranks(monkeypatch):
+    for name, value in {"PROCID": "0", "STEP_NUM_TASKS": "4", "PTY_PORT": "4711"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("SLURM_TASK_PID", str(os.getpid()))
+    assert distlog.world_size() == 4
+    for ends, expected in ((os.openpty(), 1), (os.pipe()[::-1], 4)):  # a shell; a script
+        with subprocess.Popen(["cat"], stdin=ends[1], stderr=subprocess.DEVNULL) as task:
+            monkeypatch.setenv("SLURM_TASK_PID", str(task.pid))
+            found = distlog.world_size()
+            task.kill()
+        for end in ends:
+            os.close(end)
+        assert found == expected
 
 
 def test_rank_zero_helpers_look_at_each_call(monkeypatch, capsys):

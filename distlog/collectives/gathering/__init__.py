@@ -1,0 +1,1 @@
+"""The parts of `gather`: from nested data to bytes, and back."""
