@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from distlog.collectives.exchange import HOST, Wire, all_reduce, wire_for
 from distlog.collectives.rollcall import Group, agree, contrast, members
-from distlog.collectives.wire import HOST, Wire, all_reduce, wire_for
 from distlog.device import streams
 from distlog.device.tensors import real_tensor
 from distlog.job.checks import MAX_KEYS, check_key

@@ -1,6 +1,6 @@
 """Gathering batches along any axis."""
 
-import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +8,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from distlog.collectives.exchange import exchange, wire_device
-from distlog.collectives.leaves import Leaf, like_original, parse_items, read_leaf
-from distlog.collectives.packing import packing_for
-from distlog.collectives.plan import INDEX_PATH, Joint, make_plan
+from distlog.collectives.exchange import exchange, wire_for
+from distlog.collectives.gathering import posted
+from distlog.collectives.gathering.leaves import like_original, padded
+from distlog.collectives.gathering.order import reorder
+from distlog.collectives.gathering.packing import Layout, layout_for
+from distlog.collectives.gathering.plan import ITEM_TENSORS_PATH, Joint
+from distlog.collectives.gathering.share import Share, checked_options, fill_value
+from distlog.collectives.gathering.tree import map_leaves, name_leaf
 from distlog.collectives.rollcall import Group, agree, members
-from distlog.collectives.tree import map_leaves, name_leaf
+from distlog.device import streams
 from distlog.device.transfer import as_bytes
-from distlog.job.checks import MAX_KEYS, whole_number
 from distlog.job.eager import eager
+
+_has_warned = False
 
 
 @eager
@@ -30,15 +35,22 @@ def gather(
     dst: int | None = None,
     group: Group = None,
     timeout: float | None = None,
+    lists: str | None = None,
+    pad: float | None = None,
 ) -> Any:
     """Join every rank's batch along `dim`, for each leaf of `data`.
 
     Collective. Tensors on NCCL's device cross without waiting for it; others wait for their copy.
 
     `data` is a tensor, an array, or nested dicts, tuples, lists and dataclasses of them. A list
-    of strings or numbers is a batch, and a lone 0-d tensor, number or string is a batch of one.
-    Batches may differ in size or be empty. The result has the same form, is detached, and lies
-    on the caller's devices.
+    of strings, bytes, paths or numbers is a batch, and a lone one of those, or a 0-d tensor, is a
+    batch of one. Batches may differ in size or be empty. The result has the same form, is
+    detached, and lies on the caller's devices.
+
+    With `lists="batch"` every list is a batch, and each item, such as a record or a tensor of any
+    shape, stays whole. With `"structure"` other lists are joined position by position; `None`
+    does that too, but warns once of a list that looks like samples. `pad` is a number with which
+    to fill a leaf's other axes up to the largest rank's size.
 
     `order="rank"` puts rank 0's rows first. `order="interleave"` undoes `DistributedSampler`'s
     striding, and `length` then drops its padding. Instead of those, `index` (one dataset index per
@@ -46,118 +58,95 @@ def gather(
 
     >>> gather({"y": torch.tensor([20, 10, 20]), "name": ["b", "a", "b"]}, index=[2, 1, 2])
     {'y': tensor([10, 20]), 'name': ['a', 'b']}
+    >>> gather([{"tokens": [7, 8]}, {"tokens": [9]}], lists="batch", index=[1, 0])
+    [{'tokens': [9]}, {'tokens': [7, 8]}]
     """
-    ranks = members(group, "gather")
-    leaves: dict[str, Leaf] = {}
+    ranks, share = members(group, "gather"), Share(dim, lists)
 
-    def visit(path: str, value: Any) -> None:
-        if len(leaves) >= MAX_KEYS:
-            raise ValueError(f"gather: the data has over {MAX_KEYS:,} leaves; stack them first")
-        leaves[path] = read_leaf(path, value, dim)
-
-    def describe_own() -> list[Any]:
-        options = _checked_options(dim, order, length, index is not None, dst, ranks)
-        map_leaves(data, visit)
-        if index is not None:
-            leaves[INDEX_PATH] = _read_index(index, leaves)
-        forms = {path: leaf.form for path, leaf in leaves.items()}
-        return [options, bool(_accelerators(leaves)), forms]
-
-    packing = packing_for(agree("gather", describe_own, make_plan, group, timeout))
-    joints = packing.joints
-    if len(ranks) == 1:
-        joined = {joint.path: _alone(joint, leaves[joint.path]) for joint in joints}
-    else:
-        own = ranks.index(dist.get_rank())
-        payloads = (leaves[joint.path].payload for joint in joints if joint.extents[own])
-        received = exchange(
-            [as_bytes(payload) for payload in payloads if payload is not None],
-            packing.sizes or [0] * len(ranks),
-            wire_device(group, _accelerators(leaves), packing.on_accelerator),
-            group,
-            None if dst is None else ranks.index(dst),
+    def describe_own() -> tuple[str, str | None]:
+        options = checked_options(
+            ranks, dim=dim, order=order, length=length, index=index, dst=dst, lists=lists, pad=pad
         )
-        if dst is not None and dst != ranks[own]:
-            return None
-        joined = packing.unpack(*received)
-        del received
+        description = share.read(data, index, options)
+        return description, posted.post(share.leaves, len(ranks)) if len(ranks) > 1 else None
+
+    plan, texts = agree("gather", describe_own, posted.decide, group, timeout)
+    layout = layout_for(plan)
+    if len(ranks) == 1:
+        joined = {path: _alone(joint, share) for path, joint in layout.joints.items()}
+    else:
+        joined = _cross(layout, share, texts, pad, group, None if dst is None else ranks.index(dst))
+    if share.doubtful_list is not None:
+        # Only now, so that a filter which turns warnings into errors leaves no rank waiting.
+        _warn_once(share.doubtful_list)
+    if dst is not None and len(ranks) > 1 and dst != dist.get_rank():
+        return None
+    _decode_lists(joined, layout, share)
     if index is not None or order == "interleave":
-        _reorder(joined, joints, length)
+        reorder(joined, layout.joints.values(), length)
 
     def restore(path: str, _: Any) -> Any:
-        kind = packing.kinds[path]
-        return None if kind == "None" else like_original(leaves[path], kind, joined[path])
+        kind = layout.joints[path].kind
+        return None if kind == "None" else like_original(share.leaves[path], kind, joined[path])
 
-    return map_leaves(data, restore)
-
-
-def _checked_options(
-    dim: Any, order: Any, length: Any, indexed: bool, dst: Any, ranks: list[int]
-) -> dict[str, Any]:
-    if not isinstance(dim, numbers.Integral):
-        raise TypeError(f"gather: dim must be an integer, not {type(dim).__name__}")
-    if order not in ("rank", "interleave"):
-        raise ValueError(f"gather: unknown order {order!r}; use 'rank' or 'interleave'")
-    if indexed and (order != "rank" or length is not None):
-        raise ValueError("gather: index= already orders and trims rows; drop order= and length=")
-    if length is not None and order != "interleave":
-        raise ValueError("gather: length= drops padding only with order='interleave'; add that")
-    if dst is not None and dst not in ranks:
-        raise ValueError(f"gather: dst={dst!r} is not a global rank of this group")
-    return {
-        "dim": int(dim),
-        "order": order,
-        "length": None if length is None else whole_number("gather: length", length),
-        "index": "given" if indexed else None,
-        "dst": None if dst is None else int(dst),
-    }
+    return map_leaves(data, restore, lambda path, _: path in share.leaves)
 
 
-def _read_index(index: Any, leaves: dict[str, Leaf]) -> Leaf:
-    ids = torch.as_tensor(index if isinstance(index, torch.Tensor) else np.array(index))
-    if ids.dim() > 1 or (ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool)):
-        raise ValueError(
-            f"gather: index is {ids.dtype} of shape {tuple(ids.shape)}; give one integer per row"
-        )
-    for path, leaf in leaves.items():
-        if leaf.form.kind != "None" and leaf.form.rows != ids.numel():
-            raise ValueError(
-                f"gather: {name_leaf(path)} has {leaf.form.rows} rows but index has "
-                f"{ids.numel()}; give one dataset index per row"
-            )
-    return read_leaf(INDEX_PATH, ids.long(), 0)
-
-
-def _accelerators(leaves: dict[str, Leaf]) -> list[torch.device]:
-    payloads = (leaf.payload for leaf in leaves.values())
-    return [tensor.device for tensor in payloads if tensor is not None and not tensor.is_cpu]
-
-
-def _alone(joint: Joint, leaf: Leaf) -> Any:
-    if leaf.payload is None:
+def _alone(joint: Joint, share: Share) -> Any:
+    if (payload := share.leaves[joint.path].payload) is None:
         return None
-    if joint.kind == "list":
-        return parse_items(leaf.payload)
-    return leaf.payload.reshape(joint.shape).clone(memory_format=torch.contiguous_format)
+    return payload.reshape(joint.shape).clone(memory_format=torch.contiguous_format)
 
 
-def _reorder(joined: dict[str, Any], joints: list[Joint], length: int | None) -> None:
-    by_index = None
-    if INDEX_PATH in joined:
-        by_index = np.unique(joined[INDEX_PATH].cpu().numpy(), return_index=True)[1]
-    for joint in joints:
-        if joint.kind == "None" or joint.path == INDEX_PATH:
-            continue
-        rows = by_index
-        if rows is None:
-            place_in_rank = np.concatenate([np.arange(count) for count in joint.rows])
-            rows = np.argsort(place_in_rank, kind="stable")[:length]
-        batch = joined[joint.path]
-        if joint.kind == "list":
-            joined[joint.path] = [batch[row] for row in rows]
+def _cross(
+    layout: Layout, share: Share, texts: list[str] | None, pad: Any, group: Group, dst: int | None
+) -> dict[str, Any]:
+    """Each leaf's rows in rank order, by path. `dst` goes by rank within the group."""
+    own, joined = dist.get_rank(group), {}
+    for on_accelerator, packing in layout.packings.items():
+        if not on_accelerator and layout.takes_host_bytes and texts and any(texts):
+            received = posted.receive(texts, packing.sizes)
         else:
-            chosen = torch.from_numpy(rows).to(batch.device, non_blocking=True)
-            # Selected as bytes, because index_select lacks kernels for some dtypes.
-            raw = as_bytes(batch).view(*batch.shape, batch.itemsize)
-            picked = raw.index_select(joint.axis, chosen)
-            joined[joint.path] = picked.view(batch.dtype).squeeze(-1)
+            parts = []
+            for joint in packing.joints:
+                if joint.extents[own] and (payload := share.leaves[joint.path].payload) is not None:
+                    if joint.is_padded:
+                        payload = padded(payload, joint.shape, joint.axis, fill_value(pad))
+                    parts.append(as_bytes(payload))
+            wire = wire_for(group, share.accelerators(), on_accelerator)
+            received = exchange(parts, packing.sizes, wire, dst)
+            del parts
+        if dst in (None, own):
+            joined |= packing.unpack(*received)
+    return joined
+
+
+def _decode_lists(joined: dict[str, Any], layout: Layout, share: Share) -> None:
+    lists = [joint for joint in layout.joints.values() if joint.kind == "list"]
+    if not lists:
+        return
+    on_device: Sequence[torch.Tensor | None] = [None] * len(lists[0].extents)
+    if (joint := layout.joints.get(ITEM_TENSORS_PATH)) is not None:
+        tensors = joined[ITEM_TENSORS_PATH]
+        if joint.on_accelerator and tensors.is_cpu:  # as gloo delivers them
+            tensors = tensors.to(next(iter(share.accelerators()), streams.active_device()))
+        on_device = tensors.split(joint.extents)
+    for joint in lists:
+        encoded, items = joined[joint.path].numpy().data, []
+        for size, own_tensors in zip(joint.extents, on_device, strict=True):
+            if size:
+                items += share.codec.decode(encoded[:size], own_tensors)
+                encoded = encoded[size:]
+        joined[joint.path] = items
+
+
+def _warn_once(path: str) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        warnings.warn(
+            f"gather: {name_leaf(path)} is a list that looks like samples, but it was taken as "
+            "structure: each item is joined with the item at that position on the other ranks. "
+            "Pass lists='batch' to keep the items whole, or lists='structure' if you mean this.",
+            stacklevel=3,
+        )

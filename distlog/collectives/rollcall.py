@@ -7,6 +7,7 @@ touched only after an agreement, since a mismatch there aborts the process or br
 """
 
 import contextlib
+import hashlib
 import json
 import secrets
 import time
@@ -34,6 +35,10 @@ Group: TypeAlias = dist.ProcessGroup | None
 Decide: TypeAlias = Callable[[dict[int, Any]], Any]
 
 
+class NotAGroupError(TypeError, ValueError):
+    """Also a ValueError, which is what callers have had to catch for a wrong `group`."""
+
+
 def members(group: Group, call: str) -> list[int]:
     """The group's global ranks."""
     if not has_process_group():
@@ -43,10 +48,15 @@ def members(group: Group, call: str) -> list[int]:
                 "call torch.distributed.init_process_group() or fabric.launch() first"
             )
         return [0]
-    if group is not None and not isinstance(group, dist.ProcessGroup):
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(
             f"{call}: rank {dist.get_rank()} is not a member of this group; "
             "call it only on the ranks that are"
+        )
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise NotAGroupError(
+            f"{call}: group is a {type(group).__name__}, not a process group; pass what "
+            "torch.distributed.new_group(ranks) or a mesh's get_group() returns"
         )
     return dist.get_process_group_ranks(group or dist.group.WORLD)
 
@@ -66,7 +76,9 @@ def agree(
     group = group or dist.group.WORLD
     assert group is not None
     if group not in _roll_calls:
-        store = own_connection(group_store(group), "distlog/rollcall")
+        # Up to torch 2.9, the sibling groups that split_group makes share one store prefix.
+        name = hashlib.blake2b(str(ranks).encode(), digest_size=8).hexdigest()
+        store = own_connection(group_store(group), f"distlog/rollcall/{name}")
         host = 0 if lives_in_rank_zero(store) else None
         _roll_calls[group] = RollCall(store, ranks, dist.get_rank(), _group_timeout(group), host)
     roll_call = _roll_calls[group]

@@ -7,20 +7,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distlog.collectives.exchange import run, wire_device
+from distlog.collectives.exchange import run, upload, wire_for
 from distlog.collectives.rollcall import agree, contrast
 from distlog.job.errors import RankMismatchError
-from distlog.measure.norms import norms
+from distlog.measure.norms import NormTable, norms
 
 
-def sharded_norms(parameters: list[Any]) -> list[torch.Tensor]:
-    """Tables of shape (2, n): gradient norms over parameter norms. Collective if any is sharded.
+def sharded_norms(parameters: list[Any]) -> list[NormTable]:
+    """The norms of those parameters that have a gradient. Collective if any is sharded.
 
     Parameters whose meshes lie within a larger one share its all-reduce, so FSDP2, alone or with
     tensor parallelism, needs one for the whole model.
     """
+    if not parameters:
+        return []
     meshes = {id(p.device_mesh): p.device_mesh for p in parameters}
-    ranks = {key: set(mesh.mesh.flatten().tolist()) for key, mesh in meshes.items()}
+    with torch.device("cpu"):  # a newer mesh builds this tensor when asked, on the default device
+        ranks = {key: set(mesh.mesh.flatten().tolist()) for key, mesh in meshes.items()}
     largest_first = sorted(ranks, key=lambda key: -len(ranks[key]))
     covers = {key: next(k for k in largest_first if ranks[key] <= ranks[k]) for key in ranks}
     covered: dict[int, list[Any]] = {}
@@ -30,7 +33,7 @@ def sharded_norms(parameters: list[Any]) -> list[torch.Tensor]:
     return [table for table in tables if table is not None]
 
 
-def _norms_over(mesh: Any, parameters: list[Any]) -> torch.Tensor | None:
+def _norms_over(mesh: Any, parameters: list[Any]) -> NormTable | None:
     trained = [parameter for parameter in parameters if parameter.grad is not None]
     tensors = [parameter.grad for parameter in trained] + trained
     is_split = any(not p.is_replicate() for t in tensors + parameters for p in t.placements)
@@ -42,16 +45,15 @@ def _norms_over(mesh: Any, parameters: list[Any]) -> torch.Tensor | None:
     tensors = [_without_partial_sums(tensor) for tensor in tensors]
     local = norms([tensor.to_local() for tensor in tensors])
     if not groups:
-        return local.view(2, -1)
+        return NormTable(trained, local.view(2, -1))
     # A shard held by k ranks of the mesh counts 1/k on each.
-    shares = torch.tensor([_shards(t) / mesh.size() for t in tensors], dtype=torch.float64)
-    device = wire_device(groups[0], [local.device], mesh.device_type != "cpu")
-    if device.type == "cuda":
-        shares = shares.pin_memory()
-    squares = local.to(device).double().square() * shares.to(device, non_blocking=True)
+    fractions = [_shards(tensor) / mesh.size() for tensor in tensors]
+    shares = torch.tensor(fractions, dtype=torch.float64, device="cpu")
+    device = wire_for(groups[0], [local.device], mesh.device_type != "cpu").device
+    squares = upload(local, device).square() * upload(shares, device)
     for group in groups:
         run(dist.all_reduce, squares, group=group)
-    return squares.sqrt().view(2, -1)
+    return NormTable(trained, squares.sqrt().view(2, -1))
 
 
 def _groups(mesh: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""gather, beside Fabric's and a raw all-gather."""
+"""gather, beside Fabric's, a raw all-gather and all_gather_object."""
 
 import torch
 import torch.distributed as dist
@@ -19,23 +19,35 @@ def main(scratch):
         )
         compare("gather, 16 leaves of (32, 64)", results, faster=["fabric.all_gather"])
 
-    large = torch.rand(4096, 1024)
-    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    # The values change at every call, as in a real loop, so that no verdict is met twice.
+    for rows in (32, 320):
+        small = torch.rand(rows, 10)
+        beside_raw(f"gather, one ({rows}, 10) tensor", lambda small=small: small.add_(1), 40)
 
-    def raw():
-        all_gather(torch.empty(2 * 4096, 1024), large)
-
+    names = [f"sample-{dist.get_rank()}-{number}" for number in range(10_000)]
+    peer = repeated(lambda: dist.all_gather_object([None, None], names), 5)
     results = take_turns(
-        {
-            "distlog": repeated(lambda: distlog.gather(large), 4),
-            "a raw all-gather": repeated(raw, 4),
-        },
+        {"distlog": repeated(lambda: distlog.gather(names), 5), "all_gather_object": peer},
         rounds=31,
     )
-    compare("gather, 16 MB", results, within=["a raw all-gather"])
+    compare("gather, 10,000 short strings", results, within=["all_gather_object"])
+
+    large = torch.rand(4096, 1024)
+    beside_raw("gather, 16 MB", lambda: large, 4)
 
     distlog.peak_memory("cpu", reset=True)
     before = resident_mib()
     result_mib = distlog.gather(large).nbytes / 2**20
     extra = distlog.peak_memory("cpu") / 2**20 - before
     say(f"    peak extra memory {extra / result_mib:.2f}x the result, the result included")
+
+
+def beside_raw(work, next_batch, times):
+    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    rows, columns = next_batch().shape
+    contestants = {
+        "distlog": lambda: distlog.gather(next_batch()),
+        "a raw all-gather": lambda: all_gather(torch.empty(2 * rows, columns), next_batch()),
+    }
+    results = take_turns({name: repeated(f, times) for name, f in contestants.items()}, rounds=31)
+    compare(work, results, within=["a raw all-gather"])

@@ -11,6 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from distlog import gather
 from distlog.collectives import exchange
+from distlog.collectives.gathering import posted
 from tests.support.ranks import on_ranks
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -53,17 +54,20 @@ def random_tree(rng, size, dim, depth=0):
 
 
 def check_random_trees(rank):
-    small = exchange._SMALL
+    small, most_posted = exchange._SMALL, posted._MOST_PER_RANK
     for size in (1, 2, 3, 4):
         members = list(range(4 - size, 4))
         group = dist.new_group(members)
         for seed in range(40 if rank in members else 0):
             exchange._SMALL = small if seed % 2 else 0  # the routes that large batches take
+            posted._MOST_PER_RANK = 0 if seed % 3 else most_posted
             rng = random.Random(seed)
             torch.manual_seed(seed)
             dim, dst = rng.randint(-3, 2), rng.choice([None, None, *members])
             shares, expected = random_tree(rng, size, dim)
-            got = gather(shares[members.index(rank)], dim=dim, dst=dst, group=group)
+            got = gather(
+                shares[members.index(rank)], dim=dim, dst=dst, group=group, lists="structure"
+            )
             same(got, expected if dst in (None, rank) else None)
 
 
@@ -105,6 +109,7 @@ def check_two_ranks(rank):
     assert gather({"s": f"r{rank}", "n": rank, "t": (0.5,) * rank, "e": []}) == (
         {"s": ["r0", "r1"], "n": [0, 1], "t": (0.5,), "e": []}
     )
+    assert gather({"a": [], "b": ["x"]}) == {"a": [], "b": ["x", "x"]}
     got = gather(Pair(torch.full((2 - rank,), rank), [["a", "猫"], ["c"]][rank]))
     assert (type(got), got.left.tolist(), got.right) == (Pair, [0, 0, 1], ["a", "猫", "c"])
     assert gather(np.array(["a" * (rank + 1)])).tolist() == ["a", "aa"]
@@ -133,6 +138,8 @@ def check_two_ranks(rank):
         got = gather(tree)
         assert dist.group.WORLD._get_sequence_number_for_group() == before + 1
         same(got[: len(sources)], [torch.cat([source, source]) for source in sources])
+    same(gather(image[0]), image[0].repeat(2, 1, 1))  # so small that it rides on the roll call
+    assert dist.group.WORLD._get_sequence_number_for_group() == before + 1
 
 
 @pytest.mark.ranks
@@ -157,6 +164,7 @@ def test_one_process_needs_no_group_and_never_aliases_its_input():
         ({"index": [0]}, "leaf 'x' has 2 rows but index has 1"),
         ({"dim": 1}, r"leaf 'x' has shape \(2,\), which has no dim 1"),
         ({"dst": 1}, "not a global rank"),
+        ({"lists": "samples"}, "unknown lists='samples'"),
         ({"timeout": -1}, "positive"),
     ],
 )

@@ -162,6 +162,11 @@ def test_subclasses_arrive_as_plain_data_and_tensors_as_copies():
     assert (got[-1].zero_().requires_grad, source.tolist()) == (False, [1, 1])
 
 
+@pytest.mark.parametrize("texts", [[""], ["", ""], ["a\0b", "c"], ["\0"], ["bad\udcff", "猫"]])
+def test_any_strings_arrive_as_they_were(texts):
+    assert gather(texts) == texts
+
+
 X = torch.ones(2, 3)
 
 

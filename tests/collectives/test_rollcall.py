@@ -21,6 +21,25 @@ MISMATCHES = {
     "leaf 'z' is absent on ranks 0-1 but present on rank 2": lambda odd: gather(
         {"y": X} | ({"z": X} if odd else {})
     ),
+    "the data is a list of 1 item on ranks 0-1 but an empty list on rank 2; if each item is": (
+        lambda odd: gather([] if odd else [X])
+    ),
+    "leaf 'a.b' is a list of 1 item on ranks 0-1 but a list of 2 items on rank 2": lambda odd: (
+        gather({"a.b": [{"x": X}] * (1 + odd)})
+    ),
+    "leaf 'y' is a dict on ranks 0-1 but None on rank 2": lambda odd: gather(
+        {"y": None if odd else {"x": X}}
+    ),
+    "the data is a tensor on ranks 0-1 but a dict on rank 2": lambda odd: gather(
+        {"x": X} if odd else X
+    ),
+    "lists is 'structure' on ranks 0-1 but 'batch' on rank 2": lambda odd: gather(
+        [1], lists="batch" if odd else None
+    ),
+    "pad is 0 on ranks 0-1 but 1 on rank 2": lambda odd: gather(X, pad=int(odd)),
+    "(*) on ranks 0-1 but (*, 2) on rank 2; give it the same number of axes": lambda odd: gather(
+        X[None] if odd else X, pad=0
+    ),
     "dtype float32 on ranks 0-1 but int64 on rank 2": lambda odd: gather(X.long() if odd else X),
     "has type tensor on ranks 0-1 but None on rank 2": lambda odd: gather(
         {"y": None if odd else X}
@@ -43,6 +62,8 @@ def disagree(rank):
         errors.append(raised(call, rank == 2))
         assert gather(rank) == [0, 1, 2]  # later calls work
     assert type(raised(reduce, "text")) is TypeError  # a mistake that all made is no mismatch
+    with pytest.raises(TypeError, match="group is a list, not a process group"):
+        gather(X, group=[0, 1])
     return errors
 
 
@@ -94,6 +115,18 @@ def call_again_over_stale_keys(rank):
 
 def test_stale_keys_mislead_no_later_attempt():
     on_ranks(2, call_again_over_stale_keys)
+
+
+def share_one_prefix(rank):
+    """As the groups that split_group makes do, up to torch 2.9."""
+    groups = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    with mock.patch.object(rollcall, "group_store", lambda group: group_store()):
+        return [gather(rank + turn, group=groups[rank // 2], timeout=60) for turn in range(3)]
+
+
+def test_sibling_groups_may_share_a_store_prefix():
+    low, high = [[0, 1], [1, 2], [2, 3]], [[2, 3], [3, 4], [4, 5]]
+    assert on_ranks(4, share_one_prefix) == [low, low, high, high]
 
 
 def count_keys(rank):

@@ -9,11 +9,17 @@ import torch.distributed as dist
 from torch import nn
 
 import distlog
+from tests.support.no_reads import no_reads
 from tests.support.ranks import needs_fsdp2_on_cpu, on_ranks, raised
 
 
-def numbers(model):
-    return {key: value.item() for key, value in distlog.grad_stats(model).items()}
+def numbers(model, **options):
+    return {key: value.item() for key, value in distlog.grad_stats(model, **options).items()}
+
+
+def layers(model, depth):
+    found = numbers(model, depth=depth).items()
+    return {key.split("/", 2)[2]: value for key, value in found if "/layer/" in key}
 
 
 def reference(model):
@@ -91,6 +97,78 @@ def test_a_large_gradient_loses_no_precision(size, dtype):
     assert found == pytest.approx(large.double().norm().item(), rel=1e-5)
 
 
+def extreme_model(dtype, sizes):
+    """Runs of ordinary, huge and tiny gradients, on parameters of each of those sizes."""
+    scales = [1, 1e20, 1e-30, 3e37, 0]
+    return holding(
+        *(
+            tuple(torch.linspace(0.5, 1, size).mul(scale).to(dtype) for scale in pair)
+            for pair in [(scales[n % 5], scales[n // 14]) for n in range(70)]
+            for size in sizes
+        )
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("on_device", [False, True])
+def test_squares_that_float32_cannot_hold(request, dtype, on_device):
+    if on_device:
+        request.getfixturevalue("fake_device")
+    for scale in (1e20, 1e-22, 1e-30):
+        for repeats in (1, 2**17):
+            vector = torch.tensor([3 * scale, 4 * scale], dtype=dtype).repeat(repeats)
+            for model in (holding((vector, vector)), holding((vector, torch.ones_like(vector)))):
+                assert numbers(model) == pytest.approx(reference(model), rel=1e-5, abs=0)
+    model = extreme_model(dtype, sizes=(2, 3000))
+    with no_reads():
+        found = distlog.grad_stats(model, depth=1)
+    expected = reference(model) | {
+        f"grad_norm/layer/{n}": p.grad.double().norm().item() for n, p in enumerate(model)
+    }
+    assert {key: value.item() for key, value in found.items()} == pytest.approx(
+        expected, rel=1e-5, abs=0
+    )
+
+
+def test_nothing_is_read_from_a_device():
+    model = small_model().to("meta")
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    found = distlog.grad_stats(nn.Sequential(model, backward(small_model())), depth=2)
+    assert (len(found), {value.device.type for value in found.values()}) == (17, {"meta"})
+    with torch._subclasses.FakeTensorMode():
+        assert len(distlog.grad_stats(backward(small_model()))) == 11
+
+
+def layered_model():
+    model = nn.Module()
+    model.scale = nn.Parameter(torch.ones(1))
+    model.blocks = nn.ModuleList(nn.Sequential(nn.Linear(3, 3)) for _ in range(3))
+    model.module, model.tied = nn.Linear(1, 2), nn.Linear(1, 2, bias=False)
+    model.tied.weight = model.module.weight
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    model.blocks[1].zero_grad()
+    return model
+
+
+def test_norms_by_layer():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = layered_model()
+    assert layers(model, None) == {}
+    assert layers(model, 1) == pytest.approx({"scale": 1, "blocks": 24**0.5, "module": 2})
+    expected = {"scale": 1, "blocks.0": 12**0.5, "blocks.2": 12**0.5, "module": 2}
+    assert layers(model, 2) == pytest.approx(expected)
+    deepest = ["scale", "blocks.0.0", "blocks.2.0", "module"]
+    assert list(layers(model, 9)) == deepest
+    model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+    wrapped = torch.compile(nn.DataParallel(model), backend="eager")
+    assert (layers(wrapped, 2), list(layers(wrapped, 3))) == (pytest.approx(expected), deepest)
+    with pytest.raises(ValueError, match="depth must be at least 1"):
+        distlog.grad_stats(model, depth=0)
+
+
 def test_no_gradients_and_broken_gradients():
     assert distlog.grad_stats(small_model()) == {}
     good, broken = (torch.ones(1), torch.ones(1)), (torch.ones(1), torch.tensor([math.nan]))
@@ -113,7 +191,7 @@ def fsdp2_cases(rank):
         found[f"{name}, before backward"] = numbers(model)
         backward(model)
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-            found[name] = numbers(model)
+            found[name] = numbers(model, depth=1)
         found[f"{name}, collectives"] = all_reduce.call_count
     return found
 
@@ -121,7 +199,9 @@ def fsdp2_cases(rank):
 @pytest.mark.ranks
 @needs_fsdp2_on_cpu
 def test_fsdp2_matches_one_process():
-    expected = pytest.approx(reference(backward(small_model())), rel=1e-5)
+    model = backward(small_model())
+    by_layer = {f"grad_norm/layer/{n}": reference(model[n])["grad_norm/total"] for n in (0, 2, 4)}
+    expected = pytest.approx(reference(model) | by_layer, rel=1e-5)
     for found in on_ranks(4, fsdp2_cases):
         for name in ("fsdp", "hsdp", "pipeline stage"):
             assert found[name] == expected
@@ -149,6 +229,11 @@ def sharded_cases(rank):
             (torch.tensor([3.0, 4.0]), torch.tensor([3.0, 4.0])),
         )
     )
+    tiny, huge = (
+        value * scale for value, scale in zip(placed(line, Shard(0)), (1e-30, 1e20), strict=True)
+    )
+    found["extreme"] = numbers(holding((tiny, huge)))
+    found["ddp layers"] = layers(nn.parallel.DistributedDataParallel(layered_model()), 1)
     value, gradient = placed(line, Shard(0))
     found["mismatch"] = raised(distlog.grad_stats, holding((value, gradient if rank else None)))
     means = distlog.StreamingMeans()
@@ -169,6 +254,9 @@ def test_ddp_and_any_placement_match_one_process():
             found["placements"][f"grad_{key}"] for key in ("norm/min", "norm/max", "ratio/mean")
         ]
         assert extremes == pytest.approx([5, 5, 1])
+        extremes = [found["extreme"][f"grad_{key}"] for key in ("norm/total", "ratio/max")]
+        assert extremes == pytest.approx([5e20, 1e50])
+        assert list(found["ddp layers"]) == ["scale", "blocks", "module"]
         assert isinstance(found["mismatch"], distlog.RankMismatchError)
         assert "full_tensor()" in str(found["partial value"])
         assert found["replicated value"] == {"replicated": 3.5}

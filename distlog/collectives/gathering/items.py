@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from msgspec import msgpack
 
+from distlog.collectives.gathering.tree import joined_strings
 from distlog.device.tensors import plain
 from distlog.device.transfer import as_bytes
 from distlog.job.checks import check_nesting
@@ -47,8 +48,11 @@ class ItemCodec:
 
     def encode(self, items: list[Any], what: str) -> bytearray:
         self._what, encoded = what, bytearray()
+        # Strings alone, the usual list, cross as one string, which is quicker in both directions.
+        text = None if self._is_careful else joined_strings(items)
+        is_text = text is not None and text.count("\0") == len(items) - 1
         try:
-            msgpack.Encoder().encode_into(self._lower(items, 0), encoded)
+            msgpack.Encoder().encode_into(text if is_text else self._lower(items, 0), encoded)
         except (OverflowError, UnicodeEncodeError):
             if self._is_careful:
                 raise
@@ -64,7 +68,8 @@ class ItemCodec:
         def lift(tag: int, data: memoryview) -> Any:
             return self._lift(_Tag(tag), msgpack.decode(data, ext_hook=lift), on_device)
 
-        return msgpack.decode(encoded, ext_hook=lift)  # type: ignore[no-any-return]
+        items: str | list[Any] = msgpack.decode(encoded, ext_hook=lift)
+        return items.split("\0") if isinstance(items, str) else items
 
     def _lower(self, node: Any, depth: int) -> Any:
         """The node in MessagePack's own types."""

@@ -47,7 +47,7 @@ def read_leaf(path: str, value: Any, dim: int, codec: ItemCodec) -> Leaf:
             if codec.takes_any_item or are_scalars(items):
                 return _listed(value, items, codec, what)
     elif isinstance(value, list | tuple):
-        return _listed(value, list(value), codec, what)
+        return _listed(value, value if isinstance(value, list) else list(value), codec, what)
     elif isinstance(value, SCALAR_TYPES):
         return _listed(value, [value], codec, what)
     raise TypeError(

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -57,8 +57,18 @@ def map_leaves(
     return visit(path, tree)
 
 
-def are_scalars(items: Iterable[Any]) -> bool:
-    return all(issubclass(kind, SCALAR_TYPES) for kind in set(map(type, items)))
+def joined_strings(items: Sequence[Any]) -> str | None:
+    """The items between NULs, if all are strings. Quicker than to look at each one's type."""
+    try:
+        return "\0".join(items)
+    except TypeError:
+        return None
+
+
+def are_scalars(items: Sequence[Any]) -> bool:
+    return joined_strings(items) is not None or all(
+        issubclass(kind, SCALAR_TYPES) for kind in set(map(type, items))
+    )
 
 
 def is_batch(node: Any, lists: str | None) -> bool:
