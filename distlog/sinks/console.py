@@ -1,18 +1,23 @@
 """The console sink."""
 
+import dataclasses
+import functools
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, TextIO
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TextIO, cast
 
 from distlog.job.notice import emit
 from distlog.run.records import Alert, Message, Record, Row, RunInfo, Table, Text
 from distlog.sinks.formatting import cell, clock, number, one_line, printable
+from distlog.sinks.selection import matching, overview
 
 if TYPE_CHECKING:
     from distlog.sinks.terminal import Terminal
 
-_MOST_TEXT = 2_000
+_AUTOMATIC = ("memory/", "rate/", "system/", "time/", "total/")
+_MOST_KEYS, _MOST_TEXT = 50, 2_000
 _MOST_TABLE_ROWS, _MOST_TABLE_COLUMNS, _WIDEST_CELL = 3, 6, 24
 
 
@@ -21,9 +26,21 @@ class Console:
 
     A terminal gets a live progress bar and metrics grouped by prefix. Anything else gets plain
     timestamped lines, one for each row. The root logger is left alone.
+
+    `keys` is one glob or several, such as `["*loss", "lr"]`, of the keys to print from each row.
+    By default a row of more than 50 keys leaves out its largest groups, and says so.
     """
 
-    def __init__(self, stream: TextIO | None = None) -> None:
+    _globs: tuple[str, ...] | None = None
+
+    def __init__(
+        self, stream: TextIO | None = None, *, keys: str | Iterable[str] | None = None
+    ) -> None:
+        if keys is not None:
+            is_many = isinstance(keys, Iterable) and not isinstance(keys, str)
+            self._globs = tuple(keys) if is_many else (cast(str, keys),)
+            if not all(isinstance(glob, str) for glob in self._globs):
+                raise TypeError(f"sinks.Console: keys is {keys!r}; pass globs, such as ['*loss']")
         self._stream = stream
         self._info: RunInfo | None = None
         self._terminal: Terminal | None = None
@@ -43,10 +60,7 @@ class Console:
 
     def write(self, record: Record) -> None:
         if isinstance(record, Row):
-            if self._terminal:
-                self._terminal.show_row(record)
-            else:
-                self._print(record.time, self._row_line(record), "info")
+            self._show_row(record)
         elif isinstance(record, Message):
             if (record.time, record.text) not in self._previewed:
                 mark = "" if record.level == "info" else f"{record.level.upper()} "
@@ -72,6 +86,17 @@ class Console:
         self.write(message)
         self._previewed.add((message.time, message.text))
 
+    def _show_row(self, row: Row) -> None:
+        keys, rest = _choose(tuple(row.values), row.phase, self._globs)
+        if not keys and not rest:
+            return
+        row = dataclasses.replace(row, values={key: row.values[key] for key in keys})
+        note = f"({rest}; see Console(keys=))" if rest else ""
+        if self._terminal:
+            self._terminal.show_row(row, note)
+        else:
+            self._print(row.time, f"{self._row_line(row)} {note}".rstrip(), "info")
+
     def _row_line(self, row: Row) -> str:
         assert self._info is not None
         head = f"step {row.step}"
@@ -88,6 +113,23 @@ class Console:
             return
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
         emit(self._target, f"{stamp} {printable(text)}\n")
+
+
+@functools.lru_cache(maxsize=16)  # row after row has the same keys
+def _choose(
+    keys: tuple[str, ...], phase: str | None, globs: tuple[str, ...] | None
+) -> tuple[list[str], str]:
+    """The caller's keys come first, and of them those without a prefix, as the loss is."""
+    prefix = f"{phase}/" if phase else ""
+    if globs is None:
+        chosen, rest = overview(set(keys), _MOST_KEYS, prefix)
+    else:
+        chosen, rest = matching(set(keys), globs), ""
+
+    def place(key: str) -> tuple[bool, bool]:
+        return key.removeprefix(prefix).startswith(_AUTOMATIC), "/" in key.removeprefix(prefix)
+
+    return sorted(chosen, key=place), rest
 
 
 def _short_table(table: Table) -> str:

@@ -2,6 +2,7 @@
 
 from distlog.run.records import Alert, Record, Row
 
+ENDINGS = ("lost", "crash", "signal")
 # Rows and alerts of one ending arrive mixed, but not this many seconds apart.
 _ONE_ENDING = 60.0
 
@@ -19,7 +20,7 @@ class Ending:
         """True for an alert that names a cause, and is not the echo of an earlier one."""
         if isinstance(record, Row) and record.phase is None:
             self._note_training(record)
-        if not (isinstance(record, Alert) and record.kind in ("lost", "crash", "signal")):
+        if not (isinstance(record, Alert) and record.kind in ENDINGS):
             return False
         if record.kind == "signal" and self.cause is None and self._signalled & set(record.ranks):
             self._forget()  # a second interruption, after the script went on from the first

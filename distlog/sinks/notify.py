@@ -14,7 +14,7 @@ from distlog.run.records import Alert, Message, Record, Row, RunInfo
 from distlog.sinks.background import mute_on_own_threads
 from distlog.sinks.ending import Ending
 from distlog.sinks.formatting import number, printable
-from distlog.sinks.selection import most_general, watch_details
+from distlog.sinks.selection import overview, watch_details
 
 NON_FINITE_ROWS = 10
 _MOST_KEYS = 20
@@ -73,8 +73,9 @@ class Notify:
 
     def close(self) -> None:
         if self._ending.cause is None:
-            keys = most_general(self._latest, _MOST_KEYS)
+            keys, rest = overview(self._latest, _MOST_KEYS)
             values = "".join(f"\n{key} = {number(self._latest[key])}" for key in keys)
+            values += f"\n({rest})" if rest else ""
             self._send("finished", f"At step {self._info.progress().step}.{values}")
 
     def _watch(self, row: Row) -> None:
@@ -95,10 +96,8 @@ class Notify:
             if count + 1 == NON_FINITE_ROWS:
                 broken.append(key)
         if broken:
-            named = most_general(broken, _MOST_KEYS)
-            text = ", ".join(named) + (
-                f" and {n:,} more" if (n := len(broken) - len(named)) else ""
-            )
+            named, rest = overview(broken, _MOST_KEYS)
+            text = ", ".join(named + [f"({rest})"] * bool(rest))
             text += f": {NON_FINITE_ROWS} rows in a row, up to step {row.step}."
             self._trouble("has non-finite values", text)
 

@@ -37,20 +37,20 @@ class Terminal:
         self._rich = Console(file=stream, force_terminal=True, force_jupyter=False)
         self._unicode = not self._rich.options.ascii_only
         self._lock = threading.RLock()
-        self._waiting: Row | None = None
+        self._waiting: tuple[Row, str] | None = None
         self._row_shown = -math.inf
         self._opened = time.monotonic()
         self._closing = threading.Event()
         self._thread = start_thread("bar", self._redraw)
 
-    def show_row(self, row: Row) -> None:
+    def show_row(self, row: Row, note: str) -> None:
         """Training rows that come faster than anyone reads give way to the latest."""
         with self._lock:
             if row.phase is None:
-                self._waiting = row
+                self._waiting = row, note
                 self._draw(self._due_row())
             else:
-                self._draw(self._due_row(force=True) + table(row, self._rich.width))
+                self._draw(self._due_row(force=True) + table(row, self._rich.width, note))
 
     def show_text(self, text: str, level: str) -> None:
         with self._lock:
@@ -70,8 +70,8 @@ class Terminal:
     def _due_row(self, *, force: bool = False) -> list[Text]:
         if self._waiting is None or not (force or time.monotonic() > self._row_shown + _ROWS_EVERY):
             return []
-        row, self._waiting, self._row_shown = self._waiting, None, time.monotonic()
-        return table(row, self._rich.width)
+        (row, note), self._waiting, self._row_shown = self._waiting, None, time.monotonic()
+        return table(row, self._rich.width, note)
 
     def _draw(self, lines: list[Text]) -> None:
         closing = self._closing.is_set()
@@ -108,8 +108,8 @@ def _finish_time(seconds_left: float) -> str:
     return time.strftime(f"{day}%H:%M %Z", end)
 
 
-def table(row: Row, width: int) -> list[Text]:
-    """A heading, then each prefix's values in columns."""
+def table(row: Row, width: int, note: str = "") -> list[Text]:
+    """A heading, then each prefix's values in columns, then the note."""
     prefix = f"{row.phase}/" if row.phase else ""
     groups: dict[str, list[tuple[str, str]]] = {}
     for key, shown in _readable(row.values).items():
@@ -132,18 +132,21 @@ def table(row: Row, width: int) -> list[Text]:
             gap = " " * (size - 2 - cell_len(name) - len(shown))
             line.append(f"  {name}{gap}", "default dim").append(shown, "default")
         lines.append(line)
-    return lines
+    return lines + [Text(f" {note}", "dim")] * bool(note)
 
 
 def _readable(values: Mapping[str, float]) -> dict[str, str]:
-    """Times get units, and their slowest rank shows only where it stands out."""
+    """Times get units. The worst rank of a time or a system key shows only where it stands out."""
     shown = {}
     for key, value in values.items():
-        if not is_timing(key):
-            if not (key.endswith("_max_rank") and key.removesuffix("_max_rank") in values):
-                shown[key] = number(value)
-        elif f"{key}_rank" not in values:
-            shown[key] = seconds(value)
-        elif value > 1.25 * values.get(key.removesuffix("_max"), 0):
-            shown[f"{key.removesuffix('_max')} rank {values[f'{key}_rank']}"] = seconds(value)
+        base = key[: -len("_max")]
+        is_worst = key.endswith(("_max", "_min")) and f"{key}_rank" in values and base in values
+        text = seconds(value) if is_timing(key) else number(value)
+        if key.endswith(("_max_rank", "_min_rank")):
+            if key[: -len("_max_rank")] not in values:
+                shown[key] = text
+        elif not (is_worst and (is_timing(key) or "/system/" in f"/{key}")):
+            shown[key] = text
+        elif abs(value - values[base]) > (0.25 if is_timing(key) else 0.1) * values[base]:
+            shown[f"{base} rank {values[f'{key}_rank']}"] = text
     return shown

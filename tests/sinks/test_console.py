@@ -1,10 +1,15 @@
 import io
+import itertools
 import re
+from pathlib import Path
+
+import pytest
 
 from distlog import sinks
 from distlog.sinks.terminal import table
 from tests.support.logs import quiet, train
 from tests.support.ranks import until
+from tests.support.readers import replay
 
 HOSTILE = "[bold]x[/nope] \x1b[2J\r"
 SHOWN = r"[bold]x[/nope] \x1b[2J\r"
@@ -54,3 +59,59 @@ def test_metrics_are_grouped_and_aligned_within_80_columns():
         "             perplexity    123,457",
         " time        step           250 ms  data             1 ms  data rank 3    100 ms",
     ]
+
+
+WATCHED = {"loss": 2.0, "loss_max": 9.0, "loss_max_rank": 1, "loss_max_step": 7}
+
+
+def printed(values, stream, **options):
+    replay(sinks.Console(stream, **options), Path(), [sinks.Row(10, values)])
+    return re.sub(r"\x1b\[[\d;]*[mJA]", "", stream.getvalue())
+
+
+def printed_keys(values, **options):
+    return re.findall(r" (\S+)=[\d-]", printed(values, io.StringIO(), **options))
+
+
+def test_keys_sort_naturally_and_a_watched_keys_details_are_left_out():
+    values = {"t/10": 1, "t/2": 1, "foo": 1, "foo_max": 1, "bar_max": 1, **WATCHED}
+    assert printed_keys(values) == ["bar_max", "foo", "foo_max", "loss", "t/2", "t/10"]
+
+
+def test_keys_chooses_by_glob_and_has_no_limit():
+    many = {f"t/{n}": n for n in range(200)}
+    values = {"lr": 1, "f[1]": 1, **many, **WATCHED}
+    assert printed_keys(values, keys="l*") == ["loss", "lr"]
+    assert printed_keys(values, keys=iter(["t/*", "f[1]", "*_max"])) == ["f[1]", "loss_max", *many]
+    assert printed(values, io.StringIO(), keys=[]) == ""
+    for wrong in (3, [None]):
+        with pytest.raises(TypeError, match="pass globs"):
+            sinks.Console(keys=wrong)
+
+
+@pytest.mark.parametrize("stream", [io.StringIO, Screen])
+@pytest.mark.parametrize(
+    ("pattern", "note"),
+    [
+        ("accuracy/{n}", "1,000 more: accuracy/*"),
+        ("loss/{word}", "1,000 more: loss/*"),
+        ("class_{n}", "1,000 more: class_*"),
+        ("blocks.{n}/loss", "1,000 more: blocks.*/loss"),
+        ("{word}", "951 more: "),
+    ],
+)
+def test_a_thousand_keys_do_not_bury_the_loss(monkeypatch, stream, pattern, note):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    words = map("".join, itertools.product("abcdefghij", repeat=3))
+    values = {pattern.format(n=n, word=word): 1 for n, word in enumerate(words)}
+    text = printed(values | WATCHED, stream())
+    assert re.search(r" loss[= ]+2.000", text) and note in text and "loss_max" not in text
+    assert len(text) < 2000
+
+
+def test_a_system_key_names_the_worst_rank_only_where_it_stands_out():
+    values = {"system/gpu_mhz": 1900, "system/gpu_mhz_min": 600, "system/gpu_mhz_min_rank": 5}
+    values |= {"system/gpu_watts": 500, "system/gpu_watts_max": 510, "system/gpu_watts_max_rank": 2}
+    _, line = table(sinks.Row(1, values), 200)
+    assert " ".join(line.plain.split()) == "system gpu_mhz 1,900 gpu_mhz rank 5 600 gpu_watts 500"

@@ -11,6 +11,7 @@ from distlog import sinks
 from distlog.sinks.notify import RateLimit
 from tests.support.logs import alerts, quiet
 from tests.support.ranks import free_port, on_ranks, until
+from tests.support.readers import replay
 
 
 class Mailbox(list):
@@ -93,3 +94,44 @@ def test_the_rate_limit_counts_what_it_held_back():
     assert [limit.admit(kind) for kind in "aaaba"] == [0, 0, None, 0, None]
     now[0] = 60
     assert limit.admit("a") == 2
+
+
+def alert(kind, rank, message="", step=10, time=0):
+    return sinks.Alert(kind, step, (rank,), message or f"rank {rank}", time)
+
+
+def row(step, time=0):
+    return sinks.Row(step, {"loss": 1.0}, time=time)
+
+
+SIGINT, SIGTERM = alert("signal", 0, "got SIGINT"), alert("signal", 0, "got SIGTERM")
+
+
+@pytest.mark.parametrize(
+    ("records", "subjects"),
+    [
+        (
+            [alert("spike", 0), alert("hardware", 0), alert("late", 0)],
+            ["has a spike", "has a hardware fault", "finished"],
+        ),
+        ([alert("lost", 1), alert("crash", 2), row(11), SIGTERM], ["lost a rank"]),
+        ([alert("crash", 1), alert("crash", 2), row(11), SIGTERM], ["crashed"]),
+        ([SIGTERM, row(11), alert("signal", 1), alert("signal", 2)], ["was stopped"]),
+        ([SIGINT, row(10), alert("signal", 1)], ["was stopped"]),
+        ([SIGINT, alert("signal", 1), row(11)], ["was stopped", "finished"]),
+        ([SIGINT, row(11), SIGTERM], ["was stopped", "was stopped"]),
+        ([SIGINT, alert("crash", 0)], ["was stopped", "crashed"]),
+        ([alert("crash", 1), row(900, time=3600), SIGTERM], ["crashed", "was stopped"]),
+        ([sinks.Row(1, {"val/loss": math.nan}, "val")] * 10, ["finished"]),
+    ],
+)
+def test_the_cause_is_sent_and_not_its_echo(tmp_path, mailbox, records, subjects):
+    replay(sinks.Notify(mailbox.url), tmp_path / "run", records)
+    assert mailbox.subjects == ["started", *subjects]
+
+
+def test_the_last_values_lead_with_the_loss_among_a_thousand_keys(tmp_path, mailbox):
+    values = {f"accuracy/{n}": 1 for n in range(1000)} | {"system/cpu_percent": 1, "loss": 2}
+    values |= {"loss_max": 9, "loss_max_rank": 0, "loss_max_step": 1}
+    replay(sinks.Notify(mailbox.url), tmp_path / "run", [sinks.Row(1, values)])
+    assert mailbox[1].get_content().splitlines()[1:3] == ["loss = 2", "(1,000 more: accuracy/*)"]

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import distlog
+from distlog import sinks
 from distlog.sinks import event_file
 from tests.support.logs import quiet, train
 from tests.support.ranks import until
-from tests.support.readers import tensorboard_events, tensorboard_server
+from tests.support.readers import replay, tensorboard_events, tensorboard_server
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,9 @@ def runs(tmp_path_factory):
     attempt("restarted", 0, 20, 2)
     attempt("evaluated", 0, 50, 1)
     attempt("evaluated", 20, 0, 2)
+    again = [sinks.Row(5, {"val/loss": value}, "val") for value in (3.0, 1.5)]
+    uneven = sinks.Histogram(5, "reward", (1, 2, 3), (-8.0, 0.0, 0.25, 64.0))
+    replay(sinks.TensorBoard(), root / "statistics", [*again, uneven])
     return root
 
 
@@ -57,6 +61,12 @@ def test_a_real_server_serves_what_read_gives(runs, fast):
         check("evaluated/tensorboard/attempt1", "val/loss", {20: 2})
         images = get("plugin/images/images", run="resumed/tensorboard", tag="image")
         assert [image["step"] for image in images] == [110]
+        [(_, _, bins)] = get(
+            "plugin/histograms/histograms", run="statistics/tensorboard", tag="reward"
+        )
+        assert bins == [[-8, 0, 1], [0, 0.25, 2], [0.25, 64, 3]]
+        points = get("plugin/scalars/scalars", run="statistics/tensorboard", tag="val/loss")
+        assert [point[2] for point in points] == ([1.5] if fast else [3, 1.5])
         experiment = get("plugin/hparams/experiment", request=json.dumps({"experimentName": ""}))
         assert {info["name"] for info in experiment["hparamInfos"]} == {"lr", "model.layers"}
 

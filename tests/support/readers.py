@@ -1,6 +1,7 @@
 """Reading each sink back with its own tool."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -17,7 +18,8 @@ from tests.support.ranks import launch, until
 
 def replay(sink, directory, records, **info):
     """Give `records` to a sink as the writer would."""
-    facts = {"run_id": "abc123", "name": "main", "attempt": 0, "config": {}, "world_size": 1}
+    run_id = hashlib.sha256(bytes(directory)).hexdigest()[:12]
+    facts = {"run_id": run_id, "name": "main", "attempt": 0, "config": {}, "world_size": 1}
     sink.open(RunInfo(directory, **facts | info))
     for record in records:
         sink.write(record)
