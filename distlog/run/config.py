@@ -15,7 +15,7 @@ from distlog.run.config_objects import attributes, contents, safe_text
 
 # An ordinary object with more values than this is a model or a data set, and not settings.
 _MOST_IN_AN_OBJECT = 2_000
-_Sequence = list | tuple | collections.deque | collections.UserList
+_LISTS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 
 
 def plain_config(config: object) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class _Converter:
         value = contents(value)
         if isinstance(value, Mapping):
             return {str(key): self.plain(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, _Sequence | set | frozenset):
+        if isinstance(value, _LISTS):
             items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
             return [self.plain(item, depth + 1) for item in items]
         text = safe_text(value)

@@ -69,7 +69,7 @@ def safe_text(value: Any) -> str | None:
     owner = next(k for k in type(value).__mro__ if vars(k).keys() & {"__str__", "__repr__"})
     if owner.__module__.partition(".")[0] in _PRINTABLE:
         return str(value)
-    if type(value).__str__ is not object.__str__:
+    if any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
         with contextlib.suppress(Exception):
             if _URL_OR_VERSION.fullmatch(text := str(value)):
                 return text

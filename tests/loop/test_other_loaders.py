@@ -61,7 +61,10 @@ def evaluate_in_every_mode(rank):
             first = 6 if modes["dispatch_batches"] else per_round
             skipping = distlog.unpadded(skip_first_batches(loader, 1))
             seen[case, "skipped"] = real(skipping), range(first, length)
-            if modes["use_stateful_dataloader"] and not modes["dispatch_batches"]:
+            repeats_on_resume = (
+                modes["dispatch_batches"] and modes["split_batches"]
+            )  # its own doing
+            if modes["use_stateful_dataloader"] and not repeats_on_resume:
                 rows = real(itertools.islice(distlog.unpadded(loader), 1))
                 resumed = prepare(data.DataLoader(range(length), 6), **modes)
                 resumed.load_state_dict(copy.deepcopy(loader.state_dict()))
