@@ -47,7 +47,7 @@ class Notify:
         self._limit = RateLimit(3, 600, time.monotonic)
         self._streaks: dict[str, tuple[int, int]] = {}  # how many rows, and the last one's step
         self._latest: dict[str, float] = {}
-        self._ending = Ending()
+        self._ending = Ending(info.attempt)
         self._failing = False
         # Apprise logs its URLs and requests, and the root logger may lead to a file.
         mute_on_own_threads("apprise")

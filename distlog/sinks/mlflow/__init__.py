@@ -36,7 +36,7 @@ class Mlflow:
     def open(self, info: RunInfo) -> None:
         self._run = TrackedRun(info, self._tracking_uri, self._experiment, self._adopted)
         self._requests = Requests(info.timeout)
-        self._ending = Ending()
+        self._ending = Ending(info.attempt)
         self._points: list[Point] = []
         self._latest: dict[str | None, tuple[int, int]] = {}  # each phase's step and time
         self._requests.add(self._run.connect)

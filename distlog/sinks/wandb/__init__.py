@@ -42,7 +42,7 @@ class Wandb:
         self._run: Any = self._wandb.run
         self._adopted = self._run is not None
         self._defined: set[str] = set()
-        self._ending = Ending()
+        self._ending = Ending(info.attempt)
         self._use = Use(info.timeout)
         self._items = WithTotals(info, self._log)
         if self._adopted:
@@ -81,7 +81,8 @@ class Wandb:
     def close(self) -> None:
         try:
             self._items.close()
-            self._run.summary.update(self._items.latest)  # the last item may be for an earlier step
+            if not self._adopted:  # the last item may have had an earlier step's totals
+                self._run.summary.update(self._items.latest)
         finally:
             if not self._adopted:
                 code = int(self._ending.cause is not None)
