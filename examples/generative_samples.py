@@ -55,14 +55,38 @@ class Autoencoder(nn.Module):
 
 
 def log_everything_else(log, model, x, labels):
-    own = enlarged(model.decoder(torch.randn(8, LATENTS, device=x.device)))
+    own = model.decoder(torch.randn(8, LATENTS, device=x.device))
     both = distlog.gather({"images": own, "captions": [f"rank {distlog.rank()}"] * len(own)})
-    log.images("samples", both["images"], captions=both["captions"], columns=8)
-    log.images("own_samples", own, from_ranks="all")
+    log.images("samples", both["images"], captions=both["captions"], columns=8, scale=8)
+    log.images("own_samples", own, scale=8, from_ranks="all")
 
     latents = model.encode(x)
+    decoded = model.decoder(latents)
+    error = (decoded - x).abs()
+    log.images(
+        "errors",
+        x,
+        decoded,
+        error,
+        value_range=[(0, 1), (0, 1), "each"],
+        cmap="magma",
+        titles=["input", "output", "error"],
+        captions=labels,
+        limit=9,
+        columns=3,
+        scale=8,
+    )
+    log.table("digits", {"label": labels[:9], "error": error[:9].mean((1, 2, 3))})
     log.histogram("latents", latents)
-    log.heatmap("latent_correlation", latents.T.corrcoef())
+    names = [f"z{i}" for i in range(LATENTS)]
+    log.heatmap(
+        "latent_correlation",
+        latents.T.corrcoef(),
+        x_labels=names,
+        y_labels=names,
+        value_range=(-1, 1),
+        cmap="RdBu_r",
+    )
     log.bars("latent_spread", latents.std(0), x_range=(0, LATENTS))
     log.text("summary", f"latents of <{len(x)}> digits:\n{latents.mean(0).cpu().numpy().round(2)}")
     if distlog.is_rank_zero():  # only the writer's figure is used, so the others skip drawing it
@@ -70,16 +94,18 @@ def log_everything_else(log, model, x, labels):
         figure.add_subplot().scatter(*latents[:, :2].T.cpu(), c=labels, cmap="tab10", s=8)
         log.figure("latent_plane", figure)
 
-    # A digit as sound: each row of pixels sets the loudness of one tone.
+    # Digits as sound: each row of pixels sets the loudness of one tone.
     time = torch.arange(SAMPLE_RATE, device=x.device) / SAMPLE_RATE
     pitches = torch.linspace(6000, 1000, 8, device=x.device)
-    loudness = model.decoder(latents[:1])[0, 0].repeat_interleave(SAMPLE_RATE // 8, 1)
-    sound = (loudness * torch.sin(2 * torch.pi * pitches[:, None] * time)).mean(0)
-    log.audio("sound", sound, sample_rate=SAMPLE_RATE)
-    window = torch.hann_window(128, device=x.device)
-    log.spectrogram(
-        "spectrum", torch.stft(sound, 128, window=window, return_complex=True).abs() ** 2
+    loudness = decoded[:4, 0].repeat_interleave(SAMPLE_RATE // 8, 2)
+    sounds = (loudness * torch.sin(2 * torch.pi * pitches[:, None] * time)).mean(1)
+    log.audio("sounds", sounds, sample_rate=SAMPLE_RATE, layout="b t", captions=labels[:4])
+    log.video(
+        "talkie", decoded[:4], fps=1, scale=24, audio=sounds.flatten(), sample_rate=SAMPLE_RATE
     )
+    window = torch.hann_window(128, device=x.device)
+    magnitude = torch.stft(sounds[0], 128, window=window, return_complex=True).abs()
+    log.spectrogram("spectrum", 20 * magnitude.log10(), scale="db")
 
 
 def main():
@@ -98,7 +124,7 @@ def main():
     with distlog.Logger(args.out, total_steps=args.steps, config=args, sinks=args.sinks) as log:
         schedule = distlog.Every(200, warmup=True, first=True)
         samples = distlog.SampleLogger(
-            log, every=schedule, value_range=(0, 1), videos_kwargs={"frames": 16}
+            log, every=schedule, value_range=(0, 1), seed=0, columns=4, videos_kwargs={"frames": 16}
         )
         shown = val_images[:8].to(device)
         samples(ddp, shown)  # before the first step

@@ -60,7 +60,9 @@ def test_generative_samples(tmp_path):
     run([*torchrun(2), EXAMPLES / "generative_samples.py", "--out", tmp_path, "--steps", "20"])
     found = distlog.read(tmp_path)
     kinds = {getattr(event, "kind", type(event).__name__) for event in found.events}
-    assert (kinds, found.alerts) == ({"image", "video", "audio", "Text", "Histogram"}, [])
+    assert (kinds, found.alerts) == ({"image", "video", "audio", "Text", "Table", "Histogram"}, [])
+    assert len(found.media("val/sounds")[20]) == 4
+    assert pixels(found.media("val/errors")[20][0]).shape[1:] == (9 * 66 - 2, 3)
     grid = pixels(found.media("val/samples")[20][0])
     for rank in (0, 1):  # one row of the gathered grid from each
         own = torch.tensor(pixels(found.media(f"val/own_samples/rank{rank}")[20][0]))

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distlog
+from distlog.job.checks import is_installed
 
 STEPS, SIZE = 400, 24
 
@@ -26,12 +27,25 @@ def validate(log: distlog.Logger, model: nn.Module, device: torch.device) -> Non
     with log.phase("val"), distlog.evaluating(model, seed=1000):
         x = random_blobs(64, device)
         y = model(x)
-        log.scalar("loss", (y - x).square().mean((1, 2, 3)))
-        log.images("reconstruction", x, y, limit=8)
+        losses = (y - x).square().mean((1, 2, 3))
+        log.scalar("loss", losses)
+        log.images(
+            "reconstruction",
+            x,
+            y,
+            (y - x).abs().mean(1, keepdim=True),
+            value_range=[(0, 1), (0, 1), "each"],
+            cmap="magma" if is_installed("matplotlib") else None,
+            titles=["input", "output", "error"],
+            captions=[f"loss {loss:.5f}" for loss in losses.tolist()],
+            limit=6,
+            columns=2,
+            scale=4,
+        )
         angle = torch.linspace(0, 2 * torch.pi, 24, device=device)
         path = 0.5 + 0.3 * torch.stack([angle.sin(), angle.cos()], 1)
         orbit = blobs(path, torch.tensor([[1, 0.6, 0.2]], device=device))
-        log.video("orbit", orbit, model(orbit), fps=12)
+        log.video("orbit", orbit, model(orbit), fps=12, scale=8, titles=["input", "output"])
 
 
 def main(directory: str) -> None:

@@ -52,10 +52,12 @@ def arrange(batches: list[list[Array]], style: Style, warn: Callable[[str], None
         return [[tiler.panel(panel, scale, style.strips) for panel in cell] for cell in samples]
 
     cells = panels(style.scale or 1)
+    # Where a sample is several tiles, samples stand further apart than the tiles of one.
+    outer = tiler._replace(gap=GAP if len(views) == len(samples) * len(batches) else 4 * GAP)
     across = 1 if style.strips else len(batches)
     if not (style.captions or style.titles):
         tiles = [tiler.tile(cell, across) for cell in cells]
-        return tiler.tile(tiles, columns).transpose(0, 2, 3, 1)
+        return outer.tile(tiles, columns).transpose(0, 2, 3, 1)
 
     texts = [*style.captions, *style.titles]
     if complaint := fonts.complaint(texts):
@@ -80,7 +82,7 @@ def arrange(batches: list[list[Array]], style: Style, warn: Callable[[str], None
         for start in range(0, len(tiles), columns):
             row = slice(start, start + columns)
             tiles[row] = tiler.lettered(tiles[row], style.captions[row], letters, above=False)
-    return tiler.tile(tiles, columns).transpose(0, 2, 3, 1)
+    return outer.tile(tiles, columns).transpose(0, 2, 3, 1)
 
 
 def _views(sample: Array, colours: Array | None, keeps_rgb: bool) -> list[Array]:
@@ -128,6 +130,7 @@ class _Tiler(NamedTuple):
 
     channels: int
     border: _Border
+    gap: int = GAP
 
     def panel(self, views: list[Array], scale: int, is_strip: bool) -> Array:
         if scale > 1:
@@ -140,9 +143,10 @@ class _Tiler(NamedTuple):
         if len(panels) == 1 and panels[0].shape[1] == self.channels:
             return panels[0]
         rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
-        heights = [max(panel.shape[2] for panel in row) + GAP for row in rows]
-        widths = [max(panel.shape[3] for panel in panels[c::columns]) + GAP for c in range(columns)]
-        canvas = self._blank(max(map(len, panels)), sum(heights) - GAP, sum(widths) - GAP)
+        gap = self.gap
+        heights = [max(panel.shape[2] for panel in row) + gap for row in rows]
+        widths = [max(panel.shape[3] for panel in panels[c::columns]) + gap for c in range(columns)]
+        canvas = self._blank(max(map(len, panels)), sum(heights) - gap, sum(widths) - gap)
         top = 0
         for row, height in zip(rows, heights, strict=True):
             left = 0

@@ -158,10 +158,10 @@ class SampleLogger:
 
     def _log_item(self, key: str, item: Any, *, is_video: bool) -> None:
         axes = getattr(item, "ndim", None)
-        if item is None or isinstance(item, numbers.Number) or axes in (0, 1):
-            return  # such as a loss or the labels, which are no picture
-        ranks = self._from_ranks
         listed = item if isinstance(item, list | tuple) else [item]
+        if item is None or (listed and all(map(_is_plain_data, listed))):
+            return
+        ranks = self._from_ranks
         if all(isinstance(line, str) for line in listed):
             self._log.text(key, "\n".join(listed[: self._limit]), from_ranks=ranks)
             return
@@ -182,9 +182,18 @@ class SampleLogger:
             self._log.images(key, item, **look)
 
 
+def _is_plain_data(item: object) -> bool:
+    """Such as a loss or the labels, which are no picture."""
+    is_flat = getattr(item, "ndim", None) in (0, 1) and not isinstance(item, str)
+    return is_flat or isinstance(item, numbers.Number)
+
+
 def _call_hook(hook: Any, batch: Any, split: str, kwargs: Mapping[str, Any]) -> Any:
     """With `split=` if the hook takes it, as latent diffusion's ImageLogger calls it."""
-    parameters = inspect.signature(hook).parameters
+    try:
+        parameters = inspect.signature(hook).parameters
+    except ValueError:  # a TorchScript method has no signature
+        return hook(batch, **kwargs)
     if "split" in parameters:
         return hook(batch, **{"split": split, **kwargs})
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):

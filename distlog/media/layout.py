@@ -45,7 +45,8 @@ def resolve(
     """
     table = _VIDEOS if video else _IMAGES
     candidates = [Layout(tuple(text.split()), shape) for text in table.get(len(shape), [])]
-    if any_channels:
+    if any_channels and all("c" in c.axes for c in candidates):
+        # There are fewer channels than rows and columns, as a rule.
         likely = [c for c in candidates if c.size("c") < max(min(c.size("h"), c.size("w")), 2)]
         fitting = _usual(likely) or likely or candidates[:1]
     else:

@@ -23,7 +23,7 @@ from distlog.media.labels import as_text, checked_labels
 from distlog.media.pixels import to_levels
 from distlog.media.ranges import Range, choose_range, choose_ranges
 
-_MOST_ENLARGED = 2**27  # pixels, over all samples and frames
+_MOST_ENLARGED = 2**26  # pixels, over all samples and frames
 
 
 class Look(NamedTuple):

@@ -1,7 +1,10 @@
+import hashlib
+
 import einops
 import numpy as np
 import pytest
 import torch
+from matplotlib import colormaps
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
@@ -18,6 +21,7 @@ def shown(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*are NaN")
 @pytest.mark.parametrize(
     ("value", "options", "level"),
     [
@@ -95,6 +99,17 @@ def test_alpha_is_kept(shown):
         ([torch.ones(8, 8)], {"mean": [0] * 3, "std": 1}, "1 channel"),
         ([torch.ones(8, 8)], {"limit": 0}, "at least 1"),
         (["cat.png"], {}, "is a str"),
+        ([torch.ones(2, 16, 8, 8)], {}, "with cmap="),
+        ([torch.ones(8, 8)], {"value_range": "auto"}, "pass 'each' or"),
+        ([torch.ones(8, 8)], {"value_range": [(0, 1), "each"]}, "2 range.* for 1 batch"),
+        ([torch.ones(8, 8)], {"value_range": (0, float("inf"))}, "finite"),
+        ([torch.ones(8, 8)], {"value_range": "each", "mean": 0, "std": 1}, "not both"),
+        ([torch.ones(8, 8)], {"cmap": "viridas"}, "such as 'viridis'"),
+        ([torch.ones(8, 8)], {"scale": 1.5}, "must be an integer"),
+        ([torch.ones(8, 8)], {"scale": 10_000}, "lower scale"),
+        ([torch.ones(8, 8)], {"titles": ["a", "b"]}, "each of 1 batches"),
+        ([torch.ones(8, 8)], {"from_ranks": "every"}, "pass 'all' or a list"),
+        ([torch.ones(8, 8)], {"from_ranks": [2]}, "names rank 2"),
     ],
 )
 def test_mistakes_raise_on_every_rank(tmp_path, monkeypatch, batches, options, says):
@@ -104,7 +119,7 @@ def test_mistakes_raise_on_every_rank(tmp_path, monkeypatch, batches, options, s
 
 
 def test_saving_by_suffix_and_only_on_rank_zero(tmp_path, monkeypatch):
-    with pytest.warns(UserWarning, match="far outside"):
+    with pytest.warns(UserWarning, match="far outside|as RGBA"):
         path = distlog.save_images(tmp_path / "new/a.JPG", torch.full((4, 8, 8), 200.0))
     assert Image.open(path).format == "JPEG"
     assert pixels(distlog.save_spectrogram(tmp_path / "s.png", torch.rand(9, 20))).std() > 0
@@ -149,3 +164,123 @@ def test_one_channel_video_is_grey(tmp_path):
     for suffix, decode, tolerance in (("gif", gif, 0.51), ("mp4", mp4, 3)):
         frames = decode(distlog.save_video(tmp_path / f"a.{suffix}", clip))[0]
         assert np.abs(frames - 255 * clip.permute(0, 2, 3, 1).numpy()).max() < tolerance
+
+
+def test_each_sample_and_each_batch_can_have_its_own_range(shown):
+    ramp = torch.linspace(0, 1, 6).expand(5, 6)
+    broken = ramp.clone()
+    broken[1, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    batch = torch.stack([1000 * ramp - 7, ramp / 1000, broken, ramp * 0 + 3, ramp])[:, None]
+    with pytest.warns(UserWarning, match="NaN|far outside"):
+        row = shown(batch, value_range="each", columns=5)[0].tolist()
+    levels = [0, 51, 102, 153, 204, 255]
+    assert [row[8 * i : 8 * i + 6] for i in range(5)] == [levels] * 3 + [[0] * 6, levels]
+    row = shown(ramp, 2 * ramp - 1, 9 * ramp, value_range=[None, (-1, 1), "each"])[0].tolist()
+    assert [row[8 * i : 8 * i + 6] for i in range(3)] == [levels] * 3
+
+
+def test_a_clip_has_one_range_for_all_its_frames(tmp_path):
+    clip = torch.arange(6.0).view(6, 1, 1, 1).expand(6, 1, 8, 8)
+    for given in (clip, list(clip)):
+        frames = gif(distlog.save_video(tmp_path / "a.gif", given, value_range="each", scale=2))[0]
+        assert (frames.shape, frames[:, 0, 0, 0].tolist()) == ((6, 16, 16, 3), [*range(0, 256, 51)])
+
+
+def test_a_colour_map_colours_one_channel_and_tiles_more(shown):
+    magma, levels = colormaps["magma"], np.arange(256, dtype=np.uint8).reshape(16, 16)
+    assert (shown(levels, cmap="magma") == magma(levels, bytes=True)[..., :3]).all()
+    for channels, across in ((2, 2), (3, 3), (4, 2), (16, 4)):
+        latents = np.arange(channels, dtype=np.uint8)[None, :, None, None] * np.ones((8, 8), "u1")
+        tiles = shown(15 * latents, cmap=magma)[::10, ::10]
+        expected = magma(15 * np.arange(channels), bytes=True)[:, :3]
+        np.testing.assert_array_equal(tiles, expected.reshape(-1, across, 3))
+    photo = RNG.integers(256, size=(16, 16, 3), dtype=np.uint8)
+    assert (shown(photo, levels, cmap="magma")[:, :16] == photo).all()
+
+
+def test_scale_repeats_pixels(shown):
+    image = RNG.integers(256, size=(5, 6, 3), dtype=np.uint8)
+    assert (shown(image, scale=3) == np.kron(image, np.ones((3, 3, 1)))).all()
+
+
+@pytest.mark.parametrize(
+    "levels", [(0, 0), (255, 255), (0, 255), (128, 128), (0, 128, 255), (20, 9)]
+)
+@pytest.mark.parametrize("alpha", [False, True])
+def test_borders_show_beside_any_sample(shown, levels, alpha):
+    batch = np.array([[level] * 3 + [255] * alpha for level in levels], np.uint8)
+    gap = shown(np.tile(batch[:, None, None], (1, 8, 8, 1)), columns=3)[4, 8].astype(int)
+    behind = [0, 255] if alpha and gap[3] == 0 else [gap[0]]  # a dark page, or a light one
+    assert min(abs(seen - level) for seen in behind for level in levels) >= 32
+
+
+DEEP = np.array([[0, 16384, 32768, 65535]], np.uint16)
+
+
+@pytest.mark.parametrize(
+    ("image", "options"),
+    [
+        (Image.fromarray(DEEP), {"value_range": (0, 65535)}),
+        (Image.fromarray(DEEP), {}),
+        (Image.fromarray(DEEP // 16), {"value_range": (0, 4095)}),
+        (Image.frombytes("I;16B", (4, 1), DEEP.astype(">u2").tobytes()), {}),
+        (Image.fromarray(DEEP.astype(np.int32)), {}),
+        (Image.fromarray((DEEP >> 8).astype(np.int32)), {}),
+        (Image.fromarray((DEEP / 65535).astype(np.float32)), {}),
+        (Image.fromarray((DEEP / 257).astype(np.float32)), {}),
+        (Image.fromarray(DEEP.astype(np.float32) - 9), {"value_range": "each"}),
+    ],
+)
+def test_deep_pil_images(shown, image, options):
+    assert shown(image, **options).tolist() == [[0, 64, 128, 255]]
+
+
+@pytest.mark.parametrize("mode", Image.MODES)
+def test_a_white_pil_image_of_any_mode_is_white(shown, mode):
+    if mode.startswith("I;16"):
+        image = Image.frombytes(mode, (2, 2), b"\xff" * 8)
+    else:
+        image = Image.new(
+            "LA" if mode == "La" else "RGBA" if mode[-1] in "aA" else "RGB", (2, 2), "white"
+        )
+        image = image.convert(mode)
+    assert shown(image).min() >= 254
+
+
+def test_from_ranks_each_write_their_own_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for rank in range(3):
+        monkeypatch.setenv("RANK", str(rank))
+        distlog.save_images(tmp_path / f"{rank}.png", torch.ones(8, 8), from_ranks="all")
+        distlog.save_video(tmp_path / f"{rank}.gif", torch.ones(2, 8, 8), from_ranks=[1])
+        distlog.save_audio(
+            tmp_path / f"{rank}.wav", torch.ones(8), sample_rate=8, from_ranks=(0, 2)
+        )
+        distlog.save_spectrogram(tmp_path / f"{rank}.bmp", torch.ones(8, 8), from_ranks=[2])
+    written = sorted(path.name for path in tmp_path.iterdir())
+    assert written == "0.png 0.wav 1.gif 1.png 2.bmp 2.png 2.wav".split()
+
+
+NOISE = np.random.RandomState(0).rand(5, 3, 4, 20, 24)
+RELEASED = {
+    "grid": ([NOISE[:, :, 0].astype(np.half)], {}),
+    "range": ([NOISE[:, :, 0], NOISE[:, :1, 1].astype(np.float32)], {"value_range": (-1, 1)}),
+    "normalised": ([torch.tensor(NOISE[:, :, 0]).float()], {"mean": [0.1, 0.2, 0.3], "std": 0.7}),
+    "strips": ([NOISE], {"layout": "b c t h w", "limit": 2}),
+    "alpha": ([(255 * NOISE[:, 0]).astype(np.uint8)], {"columns": 2}),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    list(
+        zip(
+            RELEASED,
+            "350b8056d5c3 0c6badbdabd1 a1b3a913f378 823b2752334b ed8579fd4442".split(),
+            strict=True,
+        )
+    ),
+)
+def test_the_pixels_are_those_of_version_0_1_0(shown, name, digest):
+    batches, options = RELEASED[name]
+    assert hashlib.sha256(shown(*batches, **options).tobytes()).hexdigest()[:12] == digest
