@@ -16,8 +16,8 @@ from distlog.loop.evaluating import check_autocast, evaluating
 from distlog.loop.every import Every
 from distlog.media.batches import is_pil
 from distlog.media.pictures import check_video_format
-from distlog.media.ranges import choose_range
 from distlog.media.save import FromRanks, checked_ranks
+from distlog.media.values.ranges import choose_range
 
 _HOOKS = ("log_images", "log_videos")
 

@@ -8,11 +8,11 @@ from distlog.job.eager import eager
 from distlog.media.audio import audio_draft
 from distlog.media.draft import Cells
 from distlog.media.histogram import histogram_draft
-from distlog.media.labels import Labels
 from distlog.media.pictures import Look, images_draft, video_draft
 from distlog.media.plots import bars_draft, figure_draft, heatmap_draft, spectrogram_draft
-from distlog.media.ranges import ValueRange
 from distlog.media.table import checked_table
+from distlog.media.values.labels import Labels
+from distlog.media.values.ranges import ValueRange
 from distlog.run.records import Table, Text
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ import torch
 from distlog.encoders import Array
 from distlog.encoders.sound import CHANNEL_LAYOUTS, Sound, encode_flac, encode_wav
 from distlog.job.checks import require, whole_number
-from distlog.media.chunks import chunks, converted, joined
-from distlog.media.deferred import defer
 from distlog.media.draft import Draft, Encoded, Part, Warn, percent
-from distlog.media.inputs import shape_of, view_of
-from distlog.media.labels import as_text, checked_labels
+from distlog.media.values.chunks import chunks, converted, joined
+from distlog.media.values.deferred import defer
+from distlog.media.values.inputs import shape_of, view_of
+from distlog.media.values.labels import as_text, checked_labels
 
 _MOST_CHANNELS = len(CHANNEL_LAYOUTS)
 _FULL_SCALE = {1: 2**7, 2: 2**15, 4: 2**31, 8: 2**15}  # of integers, by their bytes

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from distlog.job.checks import whole_number
-from distlog.media.inputs import is_on_device, shape_of, view_of
 from distlog.media.layout import Layout, resolve
-from distlog.media.ranges import Range
+from distlog.media.values.inputs import is_on_device, shape_of, view_of
+from distlog.media.values.ranges import Range
 
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")  # one channel of over 8 bits
 

@@ -9,9 +9,9 @@ import torch
 
 from distlog.encoders import Array
 from distlog.job.checks import whole_number
-from distlog.media.chunks import chunks, converted, finite_extremes, widest_float
 from distlog.media.draft import Bins, Draft, Part, Warn
-from distlog.media.inputs import is_on_device, rows_of, view_of
+from distlog.media.values.chunks import chunks, converted, finite_extremes, widest_float
+from distlog.media.values.inputs import is_on_device, rows_of, view_of
 
 MOST_BINS = 512  # W&B's limit
 

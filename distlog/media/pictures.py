@@ -15,13 +15,13 @@ from distlog.encoders.sound import Sound
 from distlog.job.checks import is_installed, positive_number, require, whole_number
 from distlog.media.audio import checked_rate, find_waves, read_clips
 from distlog.media.batches import Source, find_sources, is_pil
-from distlog.media.chunks import copied, joined
-from distlog.media.deferred import defer
 from distlog.media.draft import Draft, Encoded, Part, Warn, percent
-from distlog.media.inputs import is_on_device
-from distlog.media.labels import as_text, checked_labels
-from distlog.media.pixels import to_levels
-from distlog.media.ranges import Range, choose_range, choose_ranges
+from distlog.media.values.chunks import copied, joined
+from distlog.media.values.deferred import defer
+from distlog.media.values.inputs import is_on_device
+from distlog.media.values.labels import as_text, checked_labels
+from distlog.media.values.pixels import to_levels
+from distlog.media.values.ranges import Range, choose_range, choose_ranges
 
 _MOST_ENLARGED = 2**26  # pixels, over all samples and frames
 

@@ -12,12 +12,12 @@ from distlog.encoders import Array
 from distlog.encoders.colours import colour_map
 from distlog.job.checks import require
 from distlog.job.forks import no_fork
-from distlog.media.chunks import joined
-from distlog.media.deferred import defer, exact_parts
 from distlog.media.draft import Draft, Encoded, Part, Warn, percent
-from distlog.media.inputs import rows_of, view_of
-from distlog.media.labels import as_text, checked_labels
-from distlog.media.ranges import checked_range
+from distlog.media.values.chunks import joined
+from distlog.media.values.deferred import defer, exact_parts
+from distlog.media.values.inputs import rows_of, view_of
+from distlog.media.values.labels import as_text, checked_labels
+from distlog.media.values.ranges import checked_range
 
 _DECIBELS_PER_UNIT = {"db": 1.0, "log": 10 / math.log(10)}
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from distlog.media.deferred import defer
 from distlog.media.draft import Cells, Draft
-from distlog.media.labels import as_text
+from distlog.media.values.deferred import defer
+from distlog.media.values.labels import as_text
 
 MOST_COLUMNS, MOST_CELLS, MOST_CHARACTERS = 100, 100_000, 2**20
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import distlog
 from distlog.device import streams
-from distlog.media import chunks
+from distlog.media.values import chunks
 from tests.support.logs import alerts, quiet
 from tests.support.media_calls import Unencoded, large_calls, log_everything, make_inputs, stored
 from tests.support.no_reads import no_reads

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distlog.media.chunks import chunks, converted, finite_extremes, widest_float
-from distlog.media.ranges import Numbers, Range
+from distlog.media.values.chunks import chunks, converted, finite_extremes, widest_float
+from distlog.media.values.ranges import Numbers, Range
 
 _SAMPLE_AXIS, _CHANNEL_AXIS = 1, 3  # of a chunk, which is a stack of `b t c h w`
 # Clamping is heavy if any level is half the range outside, or 5% are a quarter outside. That

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from distlog.encoders import Array
-from distlog.media.chunks import copied, joined, storable
 from distlog.media.draft import Part
-from distlog.media.inputs import is_on_device, view_of
+from distlog.media.values.chunks import copied, joined, storable
+from distlog.media.values.inputs import is_on_device, view_of
 
 _AWAITED = object()
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from distlog.media.inputs import is_on_device, view_of
+from distlog.media.values.inputs import is_on_device, view_of
 
 ValueRange: TypeAlias = Sequence[Any] | torch.Tensor | Literal["each"] | None
 # A number on a device stays a 0-d tensor. It is checked again once it has reached the host.

@@ -9,7 +9,7 @@ import torch
 
 from distlog.device import streams
 from distlog.encoders import Array
-from distlog.media.inputs import is_on_device
+from distlog.media.values.inputs import is_on_device
 
 # A conversion holds about four chunks at once, and may take 64 MiB of the device's memory.
 _DEVICE_BYTES = 12 * 2**20

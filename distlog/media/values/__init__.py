@@ -1,0 +1,1 @@
+"""The caller's data and options, checked and converted with no wait and little device memory."""
