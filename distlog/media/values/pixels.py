@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from distlog.media.values.chunks import chunks, converted, finite_extremes, widest_float
+from distlog.media.values.inputs import is_on_device
 from distlog.media.values.ranges import Numbers, Range
 
 _SAMPLE_AXIS, _CHANNEL_AXIS = 1, 3  # of a chunk, which is a stack of `b t c h w`
@@ -69,7 +70,9 @@ def _extremes_of_samples(frames: Sequence[torch.Tensor], work: torch.dtype) -> t
         low[own].clamp_(max=lowest)
         high[own].clamp_(min=highest)
     span = high - low
-    return torch.stack([low.nan_to_num(0, 0), span.where(span > 0, 1)]).view(2, -1, 1, 1, 1, 1)
+    return torch.stack([low.nan_to_num(0, 0), span.masked_fill(span <= 0, 1)]).view(
+        2, -1, 1, 1, 1, 1
+    )
 
 
 def _scaled(
@@ -98,6 +101,11 @@ def _scaled(
 
 def _rounded(values: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     """Overwrites `values`. Adds to `counts` how many are NaN, outside, well outside and far."""
+    if not is_on_device(values):  # where looking first is free, and mostly saves the counting
+        low, high = values.aminmax()
+        if low >= -0.5 and high < 255.5:
+            # By way of int32, which is several times as fast.
+            return values.round_().to(torch.int32).to(torch.uint8)
     scratch = values.clamp(0, 255)
     excess = values.sub_(scratch).abs_()
     levels = scratch.nan_to_num_(0).round_().to(torch.uint8)
