@@ -72,7 +72,8 @@ def bars(heights: Array, low: float, high: float) -> bytes:
 
 def _png(draw: Callable[[Any], None], inches: tuple[float, float] | None = None) -> bytes:
     with no_fork():  # matplotlib draws under locks that all figures share
-        figure = Figure(figsize=inches or _INCHES, dpi=100, layout="tight" if inches else "none")
+        figure = Figure(figsize=inches or _INCHES, dpi=100)
+        figure.set_layout_engine("tight" if inches else "none")
         canvas = FigureCanvasAgg(figure)
         if inches is None:
             # Fixed margins where they do, since a layout engine draws twice, holding the GIL.

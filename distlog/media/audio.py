@@ -165,7 +165,7 @@ def _to_pcm(clips: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
     def convert(chunk: torch.Tensor) -> torch.Tensor:
         values = converted(chunk, torch.float32)
         if not chunk.is_floating_point():
-            values /= _FULL_SCALE[chunk.itemsize]
+            values /= 2**15 if chunk.dtype == torch.bool else _FULL_SCALE[chunk.itemsize]
             if chunk.dtype in (torch.uint8, torch.uint16, torch.uint32):
                 values -= 1  # silence is in the middle
         # Into floats, since a sum of bools first makes an int64 copy of them.

@@ -72,8 +72,8 @@ class _Jobs:
 
     def at(self, place: int) -> tuple[int, _Job] | None:
         try:
-            return self.entries[place]
-        except IndexError:
+            return self.entries[place] if self.entries else None
+        except IndexError:  # another thread has just taken the last one
             return None
 
     def discard(self, entry: tuple[int, _Job]) -> None:

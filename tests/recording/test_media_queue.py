@@ -131,7 +131,7 @@ def test_an_interrupt_at_any_line_loses_at_most_its_own_item(on_device, request,
         return was_hit
 
     assert len(list(itertools.takewhile(survives, itertools.count()))) > 50
-    assert torch.is_grad_enabled()
+    assert torch.is_grad_enabled() and sys.exception() is None
 
 
 def test_accept_never_waits_for_room(monkeypatch):
