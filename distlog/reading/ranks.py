@@ -1,10 +1,13 @@
 """The lines of ranks.jsonl."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from distlog.reading.lines import Lines
 from distlog.run import codec
 
 _NUMBERS = {float, int, type(None)}
@@ -19,7 +22,18 @@ class RankRow(NamedTuple):
     values: dict[str, list[float | None]]
 
 
-def parse_rank_row(fields: dict[str, Any], wanted: Callable[[str], bool]) -> RankRow:
+class RankFile:
+    """Read only on request, and no further than it went when this was made."""
+
+    def __init__(self, directory: Path) -> None:
+        self._unread = Lines(directory, "ranks.jsonl")
+        self._size = self._unread.size()
+
+    def rows(self, wanted: Callable[[str], bool]) -> Iterator[RankRow]:
+        return copy.copy(self._unread).read(lambda fields: _parse(fields, wanted), self._size)
+
+
+def _parse(fields: dict[str, Any], wanted: Callable[[str], bool]) -> RankRow:
     head = fields["_step"], fields["_attempt"], fields["_ranks"]
     step, attempt, ranks = msgspec.convert(head, tuple[codec.Int64, int, list[codec.Int64]])
     values = {key: listed for key, listed in fields.items() if key[:1] != "_" and wanted(key)}

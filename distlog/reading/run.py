@@ -2,17 +2,16 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
-from distlog.reading.columns import Columns, Series, parse_row
+from distlog.reading.columns import Columns, parse_row
 from distlog.reading.history import History
 from distlog.reading.lines import Lines
-from distlog.reading.ranks import RankRow, parse_rank_row
+from distlog.reading.ranks import RankFile
 from distlog.reading.time_spent import time_spent
 from distlog.run import codec, lock, manifest
 from distlog.run.order import natural_key
@@ -74,7 +73,7 @@ class Run:
         Each call reads ranks.jsonl, as far as it went when the snapshot was taken.
         """
         found = {}
-        for row in self._rank_rows(key.__eq__):
+        for row in self._history.rank_rows(key.__eq__):
             if key in row.values:
                 pairs = zip(row.ranks, row.values[key], strict=True)
                 found[row.step] = {rank: value for rank, value in pairs if value is not None}
@@ -91,7 +90,8 @@ class Run:
         except ImportError:
             raise ImportError("to_pandas() needs pandas: pip install pandas") from None
         columns = {}
-        for key, (steps, values, _) in self._all_series():
+        for key in self._history.keys:
+            steps, values, _ = self._history.series(key)
             if values.dtype == object or values.dtype == np.int64:
                 is_huge = any(type(v) is int and abs(v) > 2**53 for v in values.tolist())
                 is_mixed = values.dtype == object
@@ -107,38 +107,22 @@ class Run:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         if "_history" not in state:  # pickled by 0.1.0, which held rows and no columns
-            self._columns, self._ranks_bytes = Columns(), 0
+            self._columns = Columns()
             self._columns.extend(parse_row(codec.row_fields(row)) for row in self.rows)
             attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
-            self._history = History(self._columns, attempts, {})
-            self._value_keys = [key for key in self.keys if key in self._columns.names()]
-
-    # The rest is for distlog's own commands.
-
-    def _all_series(self, wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Series]]:
-        return ((key, self._history.series(key)) for key in self._value_keys if wanted(key))
-
-    def _rank_rows(self, wanted: Callable[[str], bool]) -> Iterator[RankRow]:
-        """The visible lines of ranks.jsonl, with only the `wanted` keys."""
-        lines = Lines(self._resolved, "ranks.jsonl") if self._ranks_bytes else None
-        parse = functools.partial(parse_rank_row, wanted=wanted)
-        for row in lines.read(parse, self._ranks_bytes) if lines else ():
-            if row.step <= self._history.limit(row.attempt):
-                yield row
+            self._history = History(self._columns, attempts)
 
     def _start_over(self) -> None:
-        self._resolved = self.directory.resolve()  # the process may change its directory later
         self._metrics = Lines(self.directory, "metrics.jsonl")
         self._event_lines = Lines(self.directory, "events.jsonl")
         self._columns = Columns()
         self._all_events: list[tuple[int, codec.Event]] = []
 
     def _read_on(self) -> None:
-        """Bring the snapshot up to date, reading only the lines that are new."""
         if self._metrics.has_shrunk() or self._event_lines.has_shrunk():
             self._start_over()
         was_held = lock.is_held(self.directory)
-        self._ranks_bytes = Lines(self.directory, "ranks.jsonl").size()
+        rank_file = RankFile(self.directory)
         self._columns.extend(self._metrics.read(parse_row))
         self._all_events += self._event_lines.read(self._parse_event)
         self.skipped: int = self._metrics.skipped + self._event_lines.skipped
@@ -154,28 +138,15 @@ class Run:
 
         attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
         attempts[-1].status = self.status
-        by_time = sorted((event.time, attempt) for attempt, event in self._all_events)
-        self._history = History(self._columns, attempts, {number: at for at, number in by_time})
+        self._history = History(self._columns, attempts, self._all_events, rank_file)
         self.__dict__.pop("rows", None)
         self.alerts: list[Alert] = [one for _, one in self._all_events if isinstance(one, Alert)]
-        self.events: list[Media | Text | Table | Histogram] = self._visible_events()
-        keys = {k for k in self._columns.names() if self._columns.is_in(k, self._history.visible)}
-        self.keys: list[str] = sorted(keys | {one.key for one in self.events}, key=natural_key)
-        self._value_keys = [key for key in self.keys if key in keys]
+        self.events: list[Media | Text | Table | Histogram] = self._history.visible_events()
+        keys = {*self._history.keys, *(event.key for event in self.events)}
+        self.keys: list[str] = sorted(keys, key=natural_key)
 
     def _parse_event(self, fields: dict[str, Any]) -> tuple[int, codec.Event]:
         return codec.typed(fields["attempt"], int), codec.parse_event(fields, self.directory)
-
-    def _visible_events(self) -> list[Media | Text | Table | Histogram]:
-        limit = functools.cache(self._history.limit)
-        counted = functools.cache(lambda key: set(self.series(f"{key}/count")))
-        events: dict[object, Media | Text | Table | Histogram] = {}
-        for place, (attempt, event) in enumerate(self._all_events):
-            if isinstance(event, Media | Text | Table | Histogram) and event.step <= limit(attempt):
-                # A distribution's histogram is written again whenever its row is.
-                replaces = isinstance(event, Histogram) and event.step in counted(event.key)
-                events[(event.key, event.step) if replaces else place] = event
-        return sorted(events.values(), key=lambda event: event.step)
 
 
 def read(directory: str | os.PathLike[str]) -> Run:
@@ -185,3 +156,12 @@ def read(directory: str | os.PathLike[str]) -> Run:
     ValueError for one that is foreign, damaged or of a newer format.
     """
     return Run(directory)
+
+
+def history_of(run: Run) -> History:
+    return run._history
+
+
+def read_on(run: Run) -> None:
+    """Bring a snapshot up to date, reading only the lines that are new."""
+    run._read_on()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distlog.reading.columns import Floats, Ints
+from distlog.reading.columns import Floats, Series
 from distlog.reading.history import History
 from distlog.run.manifest import Attempt
 
@@ -32,21 +32,19 @@ def _within(limit: float, parts: dict[str, float]) -> dict[str, float]:
     return {name: seconds * share for name, seconds in parts.items()}
 
 
-def _seconds(history: History, attempt: Attempt, key: str, phase: int) -> tuple[Ints, Floats]:
-    lines = history.lines_of(attempt) & (history.heads.phases == phase)
-    series = history.columns.series(key, lines)
-    values = series.floats()
-    return series.steps, np.where((values > 0) & (values < _LONGEST), values, 0)
+def _series(history: History, attempt: Attempt, key: str, phase: int) -> Series:
+    return history.columns.series(key, history.lines_of(attempt) & (history.heads.phases == phase))
+
+
+def _plausible(seconds: Floats) -> Floats:
+    return np.where((seconds > 0) & (seconds < _LONGEST), seconds, 0)
 
 
 def _training(history: History, attempt: Attempt) -> dict[str, float]:
     ends = history.trained_steps(attempt)
 
     def per_step(key: str) -> Floats:
-        steps, seconds = _seconds(history, attempt, key, 0)
-        found = np.zeros(len(ends))
-        found[np.isin(ends, steps)] = seconds[np.isin(steps, ends)]
-        return found
+        return _plausible(_series(history, attempt, key, 0).at(ends))
 
     counts = np.diff(ends, prepend=attempt.start_step)
     again = np.clip(ends - history.limit(attempt.attempt), 0, counts)
@@ -63,8 +61,9 @@ def _phases(history: History, attempt: Attempt) -> dict[str, float]:
     parts = {"repeated": 0.0}
     for name, phase in history.columns.phases.items():
         if name is not None:
-            steps, seconds = _seconds(history, attempt, f"{name}/time/total", phase)
-            is_hidden = steps > history.limit(attempt.attempt)
+            series = _series(history, attempt, f"{name}/time/total", phase)
+            seconds = _plausible(series.floats())
+            is_hidden = series.steps > history.limit(attempt.attempt)
             parts[f"phase/{name}"] = float(seconds[~is_hidden].sum())
             parts["repeated"] += float(seconds[is_hidden].sum())
     return parts

@@ -64,7 +64,7 @@ def parse_number(value: Any) -> float:
 
 
 def strict(number: float) -> float | str:
-    return number if math.isfinite(number) else json.dumps(number)
+    return number if type(number) is int or math.isfinite(number) else json.dumps(number)
 
 
 def typed(value: Any, *kinds: type) -> Any:
