@@ -28,5 +28,6 @@ def demo(out: Path, ranks: int) -> int:
     status = subprocess.call(job, env={"OMP_NUM_THREADS": "1", **os.environ})
     if status == 0:
         path = shlex.quote(str(out))
-        print(f"\nSee the run with:\n  distlog show {path}\n  tensorboard --logdir {path}")
+        commands = ("distlog show", "distlog report", "tensorboard --logdir")
+        print("\nSee the run with:", *(f"  {command} {path}" for command in commands), sep="\n")
     return status

@@ -1,31 +1,43 @@
 """`distlog export`: rebuilding a sink from the run directory."""
 
 import csv
+import os
 import secrets
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TextIO, TypeVar
 
+import numpy as np
+
 from distlog.job.notice import describe, notice
-from distlog.reading.run import Run, read
+from distlog.reading.columns import Series
+from distlog.reading.run import Run, history_of, read
 from distlog.run import codec
 from distlog.run.records import Media, Record, RunInfo
-from distlog.sinks import TensorBoard, Wandb
+from distlog.run.secrets import mask_text
+from distlog.sinks import Mlflow, TensorBoard, Wandb
 
 T = TypeVar("T")
 
 _DEFAULT_NAMES = {"csv": "metrics.csv", "tensorboard": "tensorboard", "wandb": "wandb"}
+_CSV_BATCH = 1000  # rows that are Python objects at one time
 
 
-def export(directory: Path, to: str, out: Path | None) -> None:
+def export(directory: Path, to: str, destination: str | None) -> None:
     run = read(directory)
     if run.skipped:
         notice(f"skipped {run.skipped:,} damaged line(s) of {directory}")
-    if to == "csv" and out == Path("-"):
+    # A new id, or the rows would be added a second time to the run that the job logged.
+    new_id = f"{run.id}-{secrets.token_hex(3)}"
+    if to == "csv" and destination == "-":
         _write_csv(run, sys.stdout)
         return
-    out = out or codec.inside(run.directory, f"export/{_DEFAULT_NAMES[to]}")
+    if to == "mlflow":
+        _to_mlflow(run, destination, new_id)
+        return
+    default = f"export/{_DEFAULT_NAMES[to]}"
+    out = Path(destination) if destination else codec.inside(run.directory, default)
     if to == "csv":
         if out.exists() and out.suffix in (".json", ".jsonl"):
             raise ValueError(
@@ -37,25 +49,48 @@ def export(directory: Path, to: str, out: Path | None) -> None:
     elif to == "tensorboard":
         if any(out.glob("*tfevents*")):
             raise ValueError(f"{out} already holds event files; remove it, or choose another --out")
-        _replay(run, TensorBoard(out), run.id, out)
+        out.mkdir(parents=True, exist_ok=True)
+        _replay(run, TensorBoard(out), run.id, str(out))
     else:
-        # A new id, or the rows would be added a second time to the run that the job logged.
-        _replay(run, Wandb(dir=out), f"{run.id}-{secrets.token_hex(3)}", out)
+        out.mkdir(parents=True, exist_ok=True)
+        _replay(run, Wandb(dir=out), new_id, str(out))
     print(f"wrote {out}")
 
 
+def _to_mlflow(run: Run, uri: str | None, run_id: str) -> None:
+    if uri and ":" not in uri and uri != "databricks":  # a folder, as for the other sinks
+        Path(uri).mkdir(parents=True, exist_ok=True)
+        uri = f"sqlite:///{Path(uri, 'mlflow.db').absolute()}"
+    named = uri or os.environ.get("MLFLOW_TRACKING_URI") or "MLflow's default store"
+    what = f"the run {run.directory.absolute().name!r} to {mask_text(named)}"
+    try:
+        _replay(run, Mlflow(tracking_uri=uri), run_id, what)
+    except (OSError, ValueError, ImportError):
+        raise
+    except Exception as error:  # MLflow's own, or its database's
+        raise ValueError(f"could not write {what}: {mask_text(describe(error))}") from None
+    print(f"wrote {what}")
+
+
 def _write_csv(run: Run, file: TextIO) -> None:
-    by_step: dict[int, dict[str, float]] = {}
-    series = {key: points for key in run.keys if (points := run.series(key))}
-    for key, points in series.items():
-        for step, value in points.items():
-            by_step.setdefault(step, {})[key] = value
+    history = history_of(run)
+    columns = [history.series(key) for key in history.keys]
+    steps = np.unique(np.concatenate([np.empty(0, int), *(one.steps for one in columns)]))
     # Quoted, so that a spreadsheet that splits at semicolons cannot find a formula inside a key.
-    csv.writer(file, quoting=csv.QUOTE_ALL).writerow(["_step", *map(_never_a_formula, series)])
-    writer = csv.writer(file)
-    for step in _with_progress(sorted(by_step)):
-        values = by_step[step]
-        writer.writerow([step, *(codec.strict(values[k]) if k in values else "" for k in series)])
+    csv.writer(file, quoting=csv.QUOTE_ALL).writerow(
+        ["_step", *map(_never_a_formula, history.keys)]
+    )
+    for start in _with_progress(range(0, len(steps), _CSV_BATCH)):
+        batch = steps[start : start + _CSV_BATCH].tolist()
+        cells = [_cells(series, batch) for series in columns]
+        csv.writer(file).writerows(zip(batch, *cells, strict=True))
+
+
+def _cells(series: Series, steps: list[int]) -> list[float | str]:
+    part = slice(series.steps.searchsorted(steps[0]), series.steps.searchsorted(steps[-1], "right"))
+    values = map(codec.strict, series.values[part].tolist())
+    by_step = dict(zip(series.steps[part].tolist(), values, strict=True))
+    return [by_step.get(step, "") for step in steps]
 
 
 def _never_a_formula(key: str) -> str:
@@ -63,8 +98,7 @@ def _never_a_formula(key: str) -> str:
     return f"'{key}" if is_risky else key
 
 
-def _replay(run: Run, sink: TensorBoard | Wandb, run_id: str, out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
+def _replay(run: Run, sink: TensorBoard | Wandb | Mlflow, run_id: str, out: str) -> None:
     records: list[Record] = [*run.rows, *run.events, *run.alerts]
     records.sort(key=lambda record: record.step)
     size = run.attempts[-1]["world_size"]

@@ -9,9 +9,12 @@ from pathlib import Path
 
 from distlog.cli.demo import demo
 from distlog.cli.export import export
+from distlog.cli.report import report
 from distlog.cli.show import show
 from distlog.job.version import __version__
 from distlog.sinks.formatting import one_line
+
+_RUNS = "a run directory, or a folder of them"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,7 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.command == "demo":
             return demo(given.out, given.ranks)
         if given.command == "show":
-            show(given.run, given.keys or ["*"], follow=given.follow)
+            show(given.runs, given.keys or [], follow=given.follow)
+        elif given.command == "report":
+            report(given.runs, given.out, given.media_mb)
         else:
             export(given.run, given.to, given.out)
         sys.stdout.flush()
@@ -51,17 +56,32 @@ def parser() -> argparse.ArgumentParser:
     )
     job.add_argument("--ranks", type=int, default=2, metavar="N", help="default: 2")
 
-    summary = command("show", "Summarise a live, finished or killed run.")
-    summary.add_argument("run", type=Path, metavar="RUN", help="the run directory")
+    summary = command("show", "Summarise a live, finished or killed run, or compare several.")
+    summary.add_argument("runs", type=Path, nargs="+", metavar="RUN", help=_RUNS)
     summary.add_argument("--follow", action="store_true", help="keep showing until the run ends")
     summary.add_argument(
         "--keys", action="append", metavar="GLOB", help="only these keys, as in 'val/*'; may repeat"
     )
 
+    page = command("report", "Write one HTML file that shows and compares runs, offline.")
+    page.add_argument("runs", type=Path, nargs="+", metavar="RUN", help=_RUNS)
+    page.add_argument(
+        "--out", type=Path, default=Path("report.html"), metavar="FILE", help="default: %(default)s"
+    )
+    page.add_argument(
+        "--media-mb",
+        type=float,
+        default=15,
+        metavar="MB",
+        help="how much of the file media may take; default: %(default)s",
+    )
+
     rebuild = command("export", "Rebuild a sink from a run directory.")
     rebuild.add_argument("run", type=Path, metavar="RUN", help="the run directory")
-    rebuild.add_argument("--to", required=True, choices=("csv", "tensorboard", "wandb"))
+    rebuild.add_argument("--to", required=True, choices=("csv", "tensorboard", "wandb", "mlflow"))
     rebuild.add_argument(
-        "--out", type=Path, metavar="PATH", help="default: under RUN/export; - prints the CSV"
+        "--out",
+        metavar="PATH",
+        help="default: under RUN/export; - prints the CSV; for MLflow, a tracking URI",
     )
     return top

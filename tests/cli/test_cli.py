@@ -1,6 +1,8 @@
 import csv
 import json
 import math
+import re
+import shlex
 import shutil
 import sys
 import threading
@@ -10,9 +12,10 @@ import pytest
 import torch
 
 import distlog
-from distlog.cli.main import main
+from distlog.cli.main import main, parser
 from tests.support.logs import quiet, train, written
 from tests.support.ranks import run, until
+from tests.support.readers import mlflow_runs
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format1/run"
 
@@ -82,7 +85,7 @@ def test_csv(tmp_path):
     assert written(tmp_path) == {2: 2}
 
 
-@pytest.mark.parametrize("command", [["show"], ["export", "--to=csv"]])
+@pytest.mark.parametrize("command", [["show"], ["report"], ["export", "--to=csv"]])
 @pytest.mark.parametrize(
     ("text", "says"),
     [
@@ -124,3 +127,23 @@ def test_export_says_which_media_is_missing(directory, capsys):
     assert "without 1 item(s)" in capsys.readouterr().err
     assert main(["export", str(directory), "--to=tensorboard"]) == 1
     assert "already holds event files" in capsys.readouterr().err
+
+
+def test_each_export_to_mlflow_is_a_new_run(directory, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)  # MLflow puts artifacts in the working directory
+    uri = f"sqlite:///{tmp_path}/store/mlflow.db"
+    for out in ("store", uri):
+        assert main(["export", str(directory), "--to=mlflow", "--out", out]) == 0
+    first, second = mlflow_runs(uri)
+    assert first.series("loss") == second.series("loss") == {1: 1, 2: 2, 3: 30}
+    assert (first.data.params["lr"], first.info.status) == ("0.1", "FINISHED")
+    assert any(name.endswith(".mp4") for name in first.files)
+    assert main(["export", str(directory), "--to=mlflow", "--out=unknown://me:hunter2@store"]) == 1
+    errors = capsys.readouterr().err
+    assert "unknown://" in errors and "hunter2" not in errors
+
+
+def test_the_commands_in_the_report_page_parse():
+    page = (Path(__file__).parents[2] / "docs/report.md").read_text()
+    lines = [shlex.split(line, comments=True) for line in re.findall("^distlog (.*)", page, re.M)]
+    assert {parser().parse_args(words).command for words in lines} == {"report"}

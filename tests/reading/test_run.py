@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import distlog
 from distlog.reading import columns, lines
+from distlog.reading.run import read_on
 from distlog.run import codec
 from tests.support.ranks import run
 from tests.support.written_runs import append, attempt, event, row, write_run
@@ -97,11 +98,11 @@ def test_reading_on_parses_only_new_lines(tmp_path, monkeypatch):
     for piece, steps in ((line[:20], [1, 2]), (line[20:], [1, 2, 3])):
         with (tmp_path / "metrics.jsonl").open("ab") as file:
             file.write(piece)
-        found._read_on()
+        read_on(found)
         assert ([r.step for r in found.rows], found.skipped) == (steps, 0)
     assert parsed == [line[:20], line]
     (tmp_path / "metrics.jsonl").write_bytes(line)  # removed, and made again by the job
-    found._read_on()
+    read_on(found)
     assert found.series("a") == {3: 3}
 
 
@@ -184,7 +185,8 @@ from distlog.run.reader import Run
 fixture = {str(FIXTURES / "format1/run")!r}
 assert isinstance(distlog.read(fixture), Run) and "Logger" in dir(distlog)
 assert not hasattr(distlog, "Loger")
-for command in (["show"], ["export", "--to=csv", "--out=-"]):
+page = {str(tmp_path / "report.html")!r}
+for command in (["show"], ["export", "--to=csv", "--out=-"], ["report", "--out", page]):
     assert main([*command, fixture]) == 0
 assert "torch" not in sys.modules
 from distlog import Logger

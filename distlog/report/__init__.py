@@ -1,0 +1,1 @@
+"""`distlog report`: runs as one HTML file. Python prepares the data, and assets/ draws it."""

@@ -1,0 +1,38 @@
+"""The page's data, in blocks that the browser parses only when it comes to draw them."""
+
+import base64
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Blocks:
+    def __init__(self) -> None:
+        self.elements: list[str] = []
+
+    def add(self, data: object) -> int:
+        """The number by which the page's `block()` finds it. Arrays in it become typed arrays."""
+        text = json.dumps(data, allow_nan=False, separators=(",", ":"), default=_pack)
+        text = text.replace("<", "\\u003c")  # or a user's text could end the element
+        number = len(self.elements)
+        self.elements.append(f'<script type="application/json" id="b{number}">{text}</script>\n')
+        return number
+
+
+def _pack(array: NDArray[Any]) -> dict[str, str]:
+    if array.dtype.kind != "f":
+        fits = (kind for kind in ("u2", "i4") if np.array_equal(array.astype(kind), array))
+        array = array.astype(next(fits, "f8"))
+    kind = array.dtype.str[1:]
+    return {"$array": kind, "base64": base64.b64encode(array.astype(f"<{kind}").tobytes()).decode()}
+
+
+def compact(values: NDArray[np.float64]) -> NDArray[np.floating[Any]]:
+    """As float32, unless a chart would show the difference."""
+    small, is_finite = values.astype(np.float32), np.isfinite(values)
+    errors, finite = abs(small - values)[is_finite], values[is_finite]
+    if len(finite) and (errors <= np.minimum(1e-6 * abs(finite), 1e-4 * np.ptp(finite))).all():
+        return small
+    return values
