@@ -76,9 +76,8 @@ def gather(
         joined = {path: _alone(joint, share) for path, joint in layout.joints.items()}
     else:
         joined = _cross(layout, share, texts, pad, group, None if dst is None else ranks.index(dst))
-    if share.doubtful_list is not None:
-        # Only now, so that a filter which turns warnings into errors leaves no rank waiting.
-        _warn_once(share.doubtful_list)
+    # Only now, so that a filter which turns warnings into errors leaves no rank waiting.
+    _warn_once(share)
     if dst is not None and len(ranks) > 1 and dst != dist.get_rank():
         return None
     _decode_lists(joined, layout, share)
@@ -102,7 +101,8 @@ def _cross(
     layout: Layout, share: Share, texts: list[str] | None, pad: Any, group: Group, dst: int | None
 ) -> dict[str, Any]:
     """Each leaf's rows in rank order, by path. `dst` goes by rank within the group."""
-    own, joined = dist.get_rank(group), {}
+    own = dist.get_rank(group)
+    joined: dict[str, Any] = {}
     for on_accelerator, packing in layout.packings.items():
         if not on_accelerator and layout.takes_host_bytes and texts and any(texts):
             received = posted.receive(texts, packing.sizes)
@@ -140,9 +140,9 @@ def _decode_lists(joined: dict[str, Any], layout: Layout, share: Share) -> None:
         joined[joint.path] = items
 
 
-def _warn_once(path: str) -> None:
+def _warn_once(share: Share) -> None:
     global _has_warned
-    if not _has_warned:
+    if not _has_warned and (path := share.doubtful_list()) is not None:
         _has_warned = True
         warnings.warn(
             f"gather: {name_leaf(path)} is a list that looks like samples, but it was taken as "

@@ -5,6 +5,7 @@ squares are added in float64, or in float32 only where the result shows that thi
 """
 
 import math
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 
 from distlog.device import streams
 
-_SMALL, _LARGE, _BLOCK, _BATCH, _STRIDED = 2048, 2**17, 2**14, 12, torch.strided
+_SMALL, _LARGE, _BLOCK, _BATCH, _STRIDED = 2048, 2**17, 2**14, 16, torch.strided
 # Beside a norm above this, the squares that vanish in float32 are too small to show, even 2**30.
 _LEAST_SAFE_NORM = 1e-11
 _kind_of = attrgetter("dtype", "device", "layout")
@@ -90,34 +91,40 @@ def _host_norms(alike: list[torch.Tensor]) -> torch.Tensor:
 
     Vanishing or exploding gradients come in runs, and inside one the first attempt is skipped.
     """
-    narrow = torch.promote_types(alike[0].dtype, torch.float32)
     found: list[float] = []
-    in_run = False
-    for start in range(0, len(alike), _BATCH):
-        batch = alike[start : start + _BATCH]
-        attempts = [0.0] * len(batch)
-        if not in_run:
-            short = [_block_norms(t, narrow) if t.numel() > _LARGE else t for t in batch]
-            rough = torch.stack(torch._foreach_norm(short, 2, dtype=narrow))
-            attempts = np.from_dlpack(
-                rough
-            ).tolist()  # host memory, so there is nothing to wait for
-        for tensor, attempt in zip(batch, attempts, strict=True):
-            found.append(attempt if _is_safe(attempt) else _wide_norm(tensor))
-        in_run = not any(map(_is_safe, found[-4:]))
+    size, in_run = _BATCH, False
+    while batch := alike[len(found) : len(found) + size]:
+        results = [0.0] * len(batch) if in_run else _narrow_norms(batch)
+        doubtful = [i for i, norm in enumerate(results) if not _LEAST_SAFE_NORM < norm < math.inf]
+        for i, norm in zip(doubtful, _wide_norms([batch[i] for i in doubtful]), strict=True):
+            results[i] = norm
+        found += results
+        in_run = not any(_LEAST_SAFE_NORM < norm < math.inf for norm in results[-4:])
+        size = _BATCH if doubtful else 8 * size
     return torch.tensor(found, dtype=torch.float64, device="cpu")
 
 
-def _is_safe(norm: float) -> bool:
-    return _LEAST_SAFE_NORM < norm < math.inf
+def _narrow_norms(alike: list[torch.Tensor]) -> list[float]:
+    dtype = torch.promote_types(alike[0].dtype, torch.float32)
+    short = [_block_norms(t, dtype) if t.numel() > _LARGE else t for t in alike]
+    return _host_numbers(
+        torch._foreach_norm(short, 2, dtype=None if alike[0].itemsize > 2 else dtype)
+    )
 
 
-def _wide_norm(tensor: torch.Tensor) -> float:
-    flat, total = tensor.reshape(-1), 0.0
-    for piece in flat.split(_LARGE) if len(flat) > _LARGE else (flat,):
-        wide = piece.double()
-        total += float(np.from_dlpack(wide.dot(wide)))
-    return math.sqrt(total)
+def _wide_norms(tensors: list[torch.Tensor]) -> list[float]:
+    def square(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.numel() > _LARGE:  # in pieces, so that the float64 copy stays in the cache
+            return torch.stack(list(map(square, tensor.reshape(-1).split(_LARGE)))).sum()
+        wide = tensor.double().flatten()
+        return wide.dot(wide)
+
+    return list(map(math.sqrt, _host_numbers(list(map(square, tensors))))) if tensors else []
+
+
+def _host_numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
+    """DLPack shares host memory and refuses a device's, so this can never wait for one."""
+    return list(np.from_dlpack(torch.stack(list(scalars))).tolist())
 
 
 def _block_norms(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

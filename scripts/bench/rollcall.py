@@ -1,12 +1,12 @@
 """The roll call at 1,024 ranks, beside a bare barrier through the same store.
 
-Each rank is a thread with its own connection to a real TCPStore on loopback. The threads share one
+Each rank is a thread that makes its calls to a real TCPStore on loopback. The threads share one
 GIL, so a time is the work of all ranks added up, which real ranks would do side by side.
 """
 
 import itertools
 import json
-import resource
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -24,6 +24,30 @@ RANKS = list(range(1024))
 TIMEOUT = 300
 
 
+class SharedConnection:
+    """A connection for many ranks, since torch looks up a host name for each one that it opens.
+
+    A wait would block it for all of them, so a rank asks the store only once the key is there.
+    """
+
+    def __init__(self, port, written):
+        self._store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=TIMEOUT))
+        self._written = written
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)
+
+    def compare_set(self, key, expected, value):
+        found = self._store.compare_set(key, expected, value)
+        if not expected:
+            self._written.setdefault(key, threading.Event()).set()
+        return found
+
+    def wait(self, keys, timeout):
+        self._written.setdefault(keys[0], threading.Event()).wait(timeout.total_seconds())
+        self._store.wait(keys, timeout)
+
+
 def gather_card(rows):
     unset = dict.fromkeys(("length", "index", "dst", "lists", "pad"))
     options = checked_options(RANKS, dim=0, order="rank", **unset)
@@ -32,11 +56,10 @@ def gather_card(rows):
 
 
 def main(scratch):
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 4 * len(RANKS)), most_files))
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    wait = timedelta(seconds=TIMEOUT)
-    stores = [dist.TCPStore("127.0.0.1", server.port, timeout=wait) for _ in RANKS]
+    written = {}
+    leaders, *others = (SharedConnection(server.port, written) for _ in range(5))
+    stores = [others[rank % len(others)] if rank else leaders for rank in RANKS]
     roll_calls = [RollCall(stores[rank], RANKS, rank, TIMEOUT, None) for rank in RANKS]
     cards, turns = [gather_card(rows) for rows in range(30, 37)], itertools.count()
 
@@ -47,8 +70,9 @@ def main(scratch):
 
     def barrier(rank, turn):
         if stores[rank].add(f"barrier/{turn}", 1) == len(RANKS):
-            stores[rank].set(f"barrier/{turn}/open", "1")
-        return stores[rank].get(f"barrier/{turn}/open") == b"1"
+            stores[rank].compare_set(f"barrier/{turn}/open", "", "1")
+        stores[rank].wait([f"barrier/{turn}/open"], timedelta(seconds=TIMEOUT))
+        return True
 
     with ThreadPoolExecutor(len(RANKS)) as threads:
 
@@ -66,3 +90,8 @@ def main(scratch):
         results = take_turns(contestants)
     work = f"the roll call of an uneven gather, {len(RANKS):,} simulated ranks"
     compare(work, results, within=["a barrier through the store"])
+    judged = [{rank: json.loads(cards[(rank + n) % 7])[2] for rank in RANKS} for n in range(7)]
+    began = time.thread_time()
+    sizes = [len(posted.decide(one)[0]) for one in judged]
+    cost = seconds((time.thread_time() - began) / len(judged))
+    say(f"    the last rank makes the plan in {cost}; it has {max(sizes):,} bytes before packing")

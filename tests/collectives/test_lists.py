@@ -124,7 +124,7 @@ def check_examples(rank):
 
     error = raised(gather, [{"a": object() if rank == 1 else 1}], lists="batch")
     assert type(error) is RankMismatchError
-    assert "holds a object, and nothing is pickled" in str(error)
+    assert "holds a value of type object, and nothing is pickled" in str(error)
 
     Local = collections.namedtuple("Local", "x")
     found = raised(gather, [Local(1)][:rank], lists="batch")

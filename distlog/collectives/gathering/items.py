@@ -86,7 +86,8 @@ class ItemCodec:
             return _tagged(_Tag.DICT, [self._lower(list(pair), depth) for pair in node.items()])
         if isinstance(node, torch.Tensor):
             return self._lower_tensor(plain(node, f"{self._what} holds a tensor that"))
-        if type(node) is np.ndarray and not (node.dtype.hasobject or node.dtype.names):
+        is_array = isinstance(node, np.ndarray) and not isinstance(node, np.ma.MaskedArray)
+        if is_array and not (node.dtype.hasobject or node.dtype.names):
             return _tagged(_Tag.ARRAY, [node.dtype.str, node.shape, node.tobytes()])
         if (names := _field_names(type(node))) is not None:
             name = type(node).__module__, type(node).__qualname__
@@ -119,9 +120,9 @@ class ItemCodec:
             kind = next(place for place, kind in enumerate(_PATHS) if isinstance(node, kind))
             return _tagged(_Tag.PATH, [kind, _utf8(str(node))])
         raise TypeError(
-            f"{self._what} holds a {type(node).__name__}, and nothing is pickled; an item may hold "
-            "numbers, strings, bytes, paths, tensors and plain arrays, in dicts, lists, tuples, "
-            "sets and dataclasses"
+            f"{self._what} holds a value of type {type(node).__name__}, and nothing is pickled; "
+            "an item may hold numbers, strings, bytes, paths, tensors and plain arrays, in dicts, "
+            "lists, tuples, sets and dataclasses"
         )
 
     def _lower_tensor(self, tensor: torch.Tensor) -> Any:

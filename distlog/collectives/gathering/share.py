@@ -24,9 +24,9 @@ class Share:
     def __init__(self, dim: int, lists: str | None) -> None:
         self.leaves: dict[str, Leaf] = {}
         self.codec = ItemCodec(takes_any_item=lists == "batch")
-        self.doubtful_list: str | None = None  # the path of one that looks like samples
         self._dim, self._lists = dim, lists
         self._containers: dict[str, str] = {}
+        self._undeclared: dict[str, list[Any]] = {}
 
     def read(self, data: Any, index: Any, options: dict[str, Any]) -> str:
         """Take the data apart, and return its `Description` as JSON."""
@@ -44,12 +44,19 @@ class Share:
         payloads = (leaf.payload for leaf in self.leaves.values())
         return [tensor.device for tensor in payloads if tensor is not None and not tensor.is_cpu]
 
+    def doubtful_list(self) -> str | None:
+        """The path of a list that was taken as structure by default, but looks like samples."""
+        for path, items in self._undeclared.items():
+            if looks_like_samples(items, self._dim):
+                return path
+        return None
+
     def _is_leaf(self, path: str, node: Any) -> bool:
         if is_batch(node, self._lists):
             return True
         self._containers[path] = describe_node(node)
-        if self._lists is None and self.doubtful_list is None and isinstance(node, list):
-            self.doubtful_list = path if looks_like_samples(node, self._dim) else None
+        if self._lists is None and isinstance(node, list):
+            self._undeclared[path] = node
         return False
 
     def _add(self, path: str, value: Any) -> None:
@@ -116,5 +123,8 @@ def checked_options(
 def fill_value(pad: Any) -> float:
     if not isinstance(pad, numbers.Real | np.bool_):
         raise TypeError(f"gather: pad must be the number to fill with, not a {type(pad).__name__}")
-    is_whole = isinstance(pad, numbers.Integral) or (float(pad).is_integer() and abs(pad) < 2**63)
-    return int(pad) if is_whole else float(pad)
+    number: Any = pad
+    is_whole = isinstance(pad, numbers.Integral) or (
+        abs(float(pad)) < 2**63 and float(pad) % 1 == 0
+    )
+    return int(number) if is_whole else float(number)

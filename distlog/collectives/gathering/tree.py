@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+import torch
 
 from distlog.job.checks import check_nesting
 
@@ -88,7 +89,10 @@ def looks_like_samples(items: list[Any], dim: int) -> bool:
         return all(item.keys() == items[0].keys() for item in items)
     if all(dataclasses.is_dataclass(item) or hasattr(item, "_fields") for item in items):
         return len(set(map(type, items))) == 1
-    if all(hasattr(item, "ndim") and -item.ndim <= dim < item.ndim for item in items):
+    if all(
+        isinstance(item, torch.Tensor | np.ndarray) and -item.ndim <= dim < item.ndim
+        for item in items
+    ):
         are_alike = len({(item.dtype, item.ndim) for item in items}) == 1
         return are_alike and len({item.shape[dim] for item in items}) > 1
     return any(item is not None for item in items) and _is_plain(items, 0)
