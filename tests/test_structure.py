@@ -15,7 +15,7 @@ from tests.support.ranks import run
 
 LAYERS = (
     "job device probes stats collectives measure loop encoders media run reading sinks aggregate "
-    "output transport recording logger integrations report cli"
+    "recording shutdown output transport dispatch logger integrations report cli"
 ).split()
 PINNED = Path(__file__).parent / "fixtures/public_api.txt"
 MODULES = [

@@ -1,6 +1,7 @@
 """Points and spans on a device's own time line."""
 
 import time
+from collections import deque
 from typing import NamedTuple
 
 import torch
@@ -54,7 +55,11 @@ class Stopwatch:
     def __init__(self) -> None:
         self.count = 0
         self.seconds = 0.0
-        self._unread: list[Span] = []
+        self._unread: deque[Span] = deque()
+
+    @property
+    def is_read(self) -> bool:
+        return not self._unread
 
     def add_since(self, start: Mark, counted: bool) -> None:
         self.count += counted
@@ -74,9 +79,6 @@ class Stopwatch:
 
     def collect(self) -> bool:
         """Add the spans that are over to `seconds`, and say whether that was all of them."""
-        read = 0
-        while read < len(self._unread) and self._unread[read].is_over():
-            self.seconds += self._unread[read].seconds()
-            read += 1
-        del self._unread[:read]
+        while self._unread and self._unread[0].is_over():
+            self.seconds += self._unread.popleft().seconds()
         return not self._unread

@@ -31,6 +31,19 @@ def peak_memory(device: torch.device | str | int | None = None, *, reset: bool =
     return int(statistics["allocated_bytes"]["all"]["peak"])
 
 
+def allocator_figures(device: torch.device) -> dict[str, float]:
+    """The Logger's memory keys for an accelerator, or none if its allocator keeps no statistics."""
+    try:
+        found = torch.get_device_module(device).memory_stats_as_nested_dict(device)
+        return {
+            "memory/peak_mib": found["allocated_bytes"]["all"]["peak"] / 2**20,
+            "memory/reserved_mib": found["reserved_bytes"]["all"]["peak"] / 2**20,
+            "memory/alloc_retries": found.get("num_alloc_retries", 0),
+        }
+    except (RuntimeError, KeyError, AttributeError):
+        return {}
+
+
 def _peak_resident_set(reset: bool) -> int:
     peak = _most_resident()
     # On Linux that survives exec, so until it has grown it may be the launcher's peak. VmHWM is

@@ -24,9 +24,11 @@ class Stream:
         self._runtime: Any = getattr(torch, device.type, None)
         current = getattr(self._runtime, "current_stream", None)
         self._native = current(device) if current else None
+        self._pins = self._native is not None and hasattr(self._runtime, "Event")
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
-        # Leaving a stream's context selects the current device, which opens a context on it.
+        # Leaving a stream's context selects the current device, which opens a context on it. So
+        # a new thread calls `select` first.
         if self._native is None or current(self.device) is self:
             return contextlib.nullcontext()
         return self._runtime.stream(self._native)  # type: ignore[no-any-return]
@@ -44,7 +46,18 @@ class Stream:
 
     def copy_to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """Queue a copy into pinned memory. It holds garbage until a later event has passed."""
-        return tensor.to("cpu", non_blocking=hasattr(self._runtime, "Event"))
+        return tensor.to("cpu", non_blocking=self._pins)
+
+    def host_memory(self, size: int) -> tuple[torch.Tensor, Any]:
+        """Zeroed bytes that `copy_into` can fill without waiting, as a tensor and as an array."""
+        memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=self._pins)
+        return memory, memory.numpy()
+
+    def copy_into(self, host_memory: torch.Tensor, tensor: torch.Tensor) -> None:
+        host_memory.copy_(tensor, self._pins)
+
+    def upload(self, host_memory: torch.Tensor) -> torch.Tensor:
+        return host_memory.to(self.device, non_blocking=self._pins)
 
 
 _known: dict[tuple[torch.device, int], Stream] = {}
@@ -84,6 +97,18 @@ def refuse_capture(stream: Stream | None, what: str) -> None:
             f"{what} was recorded during CUDA graph capture, where it would count once and not "
             "once per replay; record the graph's output after each replay"
         )
+
+
+def select(device: torch.device | None) -> None:
+    """Make `device` this thread's own. Every new thread starts on device 0, another rank's."""
+    if device is not None:
+        torch.get_device_module(device).set_device(device)
+
+
+def card(device: torch.device) -> tuple[str, str]:
+    """The card's name and UUID."""
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return properties.name, str(getattr(properties, "uuid", ""))
 
 
 def active_device() -> torch.device:

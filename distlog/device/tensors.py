@@ -48,6 +48,11 @@ def from_array(array: np.ndarray[Any, Any], what: str) -> torch.Tensor:
 
 def real_tensor(value: object, what: str) -> torch.Tensor:
     """A tensor or array of real numbers, in a dtype that torch can compute with."""
+    return widened(real_view(value, what))
+
+
+def real_view(value: object, what: str) -> torch.Tensor:
+    """Like `real_tensor`, but a tensor keeps its dtype, and so is never copied."""
     if isinstance(value, np.ndarray):
         tensor = from_array(value, what)
     elif isinstance(value, torch.Tensor):
@@ -56,6 +61,10 @@ def real_tensor(value: object, what: str) -> torch.Tensor:
         raise TypeError(f"{what} is a {type(value).__name__}; pass a tensor or an array")
     if tensor.is_complex():
         raise TypeError(f"{what} is complex; pass its abs(), or its real part")
-    if tensor.is_floating_point() and tensor.itemsize == 1:
+    return tensor
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.itemsize == 1 and tensor.is_floating_point():
         return tensor.float()
     return tensor.to(_WIDENED[tensor.dtype]) if tensor.dtype in _WIDENED else tensor

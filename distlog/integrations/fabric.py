@@ -26,8 +26,7 @@ class FabricLogger:
         if clock not in ("fabric", "log"):
             raise ValueError(f"FabricLogger: unknown clock {clock!r}; use 'fabric' or 'log'")
         self._log = log
-        self._follows_fabric = clock == "fabric"
-        log._has_fabric_clock |= self._follows_fabric
+        self._begin_step = log.follow_steps() if clock == "fabric" else None
 
     @property
     def name(self) -> str:
@@ -48,8 +47,8 @@ class FabricLogger:
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Nested dicts flatten with "/", and strings become text. Local; never waits."""
         flat = flatten(metrics, "/")
-        if self._follows_fabric and step is not None:
-            self._log._session.begin_step(whole_number("fabric.log: step", step))
+        if self._begin_step and step is not None:
+            self._begin_step(whole_number("fabric.log: step", step))
         self._log.scalars({key: v for key, v in flat.items() if not isinstance(v, str)})
         for key, value in flat.items():
             if isinstance(value, str):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import traceback
 from typing import TextIO
 
 
@@ -24,6 +25,11 @@ def notice(text: str) -> None:
     """Print to stderr. Unlike `warnings.warn`, no filter can turn this into an exception."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         emit(sys.stderr, f"distlog: {text}\n")
+
+
+def internal_error(error: BaseException) -> str:
+    trace = "".join(traceback.format_exception(error))
+    return f"distlog itself raised {describe(error)}; please report it. Training goes on\n{trace}"
 
 
 def describe(error: BaseException) -> str:

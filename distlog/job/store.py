@@ -1,6 +1,9 @@
 """Finding the job's own c10d store."""
 
+import contextlib
 import os
+import socket
+import weakref
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -37,9 +40,13 @@ def lives_in_rank_zero(store: Store) -> bool:
 
 
 def _is_tcp(store: Store) -> bool:
+    return isinstance(_bare(store), dist.TCPStore)
+
+
+def _bare(store: Store) -> Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return isinstance(store, dist.TCPStore)
+    return store
 
 
 def _has_agent_store() -> bool:
@@ -50,24 +57,72 @@ class StoreFinder:
     """Finds one store, whether asked before, during or after the process group's life."""
 
     def __init__(self) -> None:
+        self.is_served_here = False
         self._held: Store | None = None
+        self._has_connected = False
+        self._watched: weakref.finalize[Any, Any] | None = None
         self.look()
 
     def look(self) -> None:
         """Hold the group's store, if there is one: unreferenced, it would die with the group."""
-        if self._held is None and has_process_group():
-            self._held = group_store()
+        if (self._watched and self._watched.alive) or not has_process_group():
+            return
+        store = group_store()
+        if self._held is None:
+            self._held = dist.PrefixStore("distlog", store)
+            self.is_served_here = lives_in_rank_zero(store) and dist.get_rank() == 0
+        if self.is_served_here and _is_tcp(store) and _bare(store).port == _bare(self._held).port:
+            self._watched = weakref.finalize(store, self._forget_group, os.getpid())
+            self._watched.atexit = False
 
     def connect(self, prefix: str, world_size: int, timeout: float) -> Store | None:
         """A new connection, or None while the job has no store. May block."""
-        env = os.environ
+        env, is_again = os.environ, self._has_connected
         if _has_agent_store() and env.get("WORLD_SIZE") == str(world_size):
             # Always torchrun's, so ranks meet whether or not they have a process group yet.
             host, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
-            wait = timedelta(seconds=max(timeout, 30))
-            return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=wait))
-        self.look()
-        return None if self._held is None else own_connection(self._held, prefix)
+            self._has_connected = True
+            if is_again:
+                _knock(host, port)
+            store = dist.TCPStore(host, port, timeout=timedelta(seconds=max(timeout, 30)))
+            return dist.PrefixStore(f"distlog/{prefix}", store)
+        if self._held is None:
+            self.look()
+        if (held := self._held) is None:
+            return None
+        self._has_connected = True
+        if is_again and _is_tcp(held):
+            _knock(_bare(held).host, _bare(held).port)
+        return own_connection(held, prefix)
 
     def release(self) -> None:
-        self._held = None
+        if self._watched:
+            self._watched.detach()
+        self._held, self.is_served_here = None, False
+
+    def _forget_group(self, pid: int) -> None:
+        """Runs inside `destroy_process_group()`, which would have ended a store that is not held.
+
+        A second group on the same port shares this server, and must not find the first one's keys.
+        """
+        store = _bare(self._held)
+        if store is not None and pid == os.getpid():
+            with contextlib.suppress(RuntimeError):
+                for key in _group_keys(store):
+                    store.delete_key(key)
+
+
+def _group_keys(store: Store) -> list[str]:
+    if hasattr(store, "list_keys"):
+        return [
+            k for k in store.list_keys() if k.startswith("default_pg/") and "/distlog/" not in k
+        ]
+    # An older torch cannot list keys. These are where gloo and NCCL meet for the first groups.
+    places = [f"default_pg/{group}//{device}//" for group in range(4) for device in ("cpu", "cuda")]
+    names = ["0", *(f"0/{form}{rank}" for form in ("", "rank_") for rank in range(64))]
+    return [place + name for place in places for name in names]
+
+
+def _knock(host: str, port: int) -> None:
+    """Raises quietly where torch would retry for minutes, printing a C++ stack each time."""
+    socket.create_connection((host, port), timeout=5).close()

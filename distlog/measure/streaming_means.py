@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from distlog.collectives.reduce import reduce_stats
+from distlog.collectives.reduce import reduce_tables, values_of
 from distlog.collectives.rollcall import Group
 from distlog.job.checks import check_state_format
 from distlog.job.eager import eager
 from distlog.stats.accumulator import Accumulator
-from distlog.stats.samples import Value
-from distlog.stats.stat import OPS, Stat, merge_into, values_of
+from distlog.stats.samples import By, Names, Value
+from distlog.stats.tables import conflicts, from_plain, merge, to_plain
 
 STATE_FORMAT = 1
 
@@ -26,7 +26,7 @@ class StreamingMeans:
     """
 
     def __init__(self) -> None:
-        self._accumulator = Accumulator()
+        self._accumulator = Accumulator(takes_meta=True)
 
     @classmethod
     def _over(cls, accumulator: Accumulator) -> "StreamingMeans":
@@ -36,50 +36,51 @@ class StreamingMeans:
 
     @eager
     def update(
-        self, values: Mapping[str, Value], *, weight: Value | None = None, op: str = "mean"
+        self,
+        values: Mapping[str, Value],
+        *,
+        weight: Value | None = None,
+        op: str = "mean",
+        by: By | None = None,
+        names: Names | None = None,
     ) -> None:
         """Add samples. Local; never waits for the device.
 
-        A value with many elements counts as that many samples. `weight` is a number or 0-d tensor
-        for one-element values, or a mask of the value's shape.
+        Each value, and each option, is as in `Logger.scalar`.
         """
-        self._accumulator.add_many(values, weight, op)
+        self._accumulator.add_many(values, weight, op, by, names)
 
     @eager
     def compute(self) -> dict[str, float]:
         """This rank's results, without keys that have no samples. Local; waits for the device."""
-        return values_of(self._accumulator.stats())
+        return values_of(self._accumulator.tables())
 
     @eager
     def reduce(self, *, group: Group = None, timeout: float | None = None) -> dict[str, float]:
         """All ranks' results, leaving the state alone. Collective; waits for the device."""
-        return reduce_stats("StreamingMeans.reduce", self._accumulator.stats, group, timeout)
+        return reduce_tables("StreamingMeans.reduce", self._accumulator.tables, group, timeout)
 
     def reset(self) -> None:
         """Forget every sample. Local; never waits for the device."""
-        self._accumulator = Accumulator()
+        self._accumulator = Accumulator(takes_meta=True)
 
     def __add__(self, other: "StreamingMeans") -> "StreamingMeans":
         """The samples of both, with `other`'s as the later. Local; waits for the device."""
         if not isinstance(other, StreamingMeans):
             return NotImplemented
-        stats = self._accumulator.stats()
-        merge_into(stats, other._accumulator.stats().items())
-        return self._over(Accumulator(stats))
+        both = merge([*self._accumulator.tables(), *other._accumulator.tables()])
+        for key, ops in conflicts(both).items():
+            raise ValueError(f"key {key!r} has the ops {ops[0][1]!r} and {ops[1][1]!r}; use one")
+        return self._over(Accumulator(both, takes_meta=True))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, as plain data. Local; waits for the device."""
-        stats = self._accumulator.stats()
-        return {"format": STATE_FORMAT, "stats": {key: list(stat) for key, stat in stats.items()}}
+        return {"format": STATE_FORMAT, "stats": to_plain(self._accumulator.tables())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state. Local; never waits for the device."""
         check_state_format(state, STATE_FORMAT, "StreamingMeans", "stats")
-        stats = {key: Stat(*fields) for key, fields in state["stats"].items()}
-        for key, stat in stats.items():
-            if stat.op not in OPS or not stat.weight > 0:
-                raise ValueError(f"StreamingMeans.load_state_dict: {key!r} is damaged: {stat}")
-        self._accumulator = Accumulator(stats)
+        self._accumulator = Accumulator(from_plain(state["stats"]), takes_meta=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.state_dict()

@@ -1,52 +1,73 @@
-"""The queue into the courier, and the way any thread raises an alert."""
+"""The queue into the dispatcher, and the way any thread raises an alert."""
 
+import contextlib
 import errno
+import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from distlog.job.threads import on_own_thread
 from distlog.run.records import Alert, Message
 from distlog.run.secrets import mask_text
 
-_BUSY, _CROWDED, _MOST_QUEUED = 64, 512, 100_000
+BUSY, _CROWDED, _MOST_QUEUED = 64, 512, 100_000
 _QUIET_PERIOD = 600.0
 
 
 class Intake:
-    """Any thread puts; only the courier takes."""
+    """Any thread or signal handler may put; only the dispatcher takes.
+
+    A signal handler can run while its own thread holds a lock, so there is none that it could wait
+    for here.
+    """
 
     def __init__(self, step: Callable[[], int]) -> None:
-        self.items: deque[Any] = deque()
-        self.wake = threading.Event()
         self.rank = 0
-        self.is_served = False
         self.dropped = 0
+        self.is_served = False
         self._step = step
+        self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._last_seen: dict[Hashable, float] = {}
-        self._lock = threading.Lock()  # guards _last_seen
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return self._items.qsize()
 
     def put(self, item: Any) -> None:
-        """Wakes no one while the queue is short: the courier comes by itself, in batches."""
-        waiting = len(self.items)
-        if waiting >= _MOST_QUEUED:
-            self.dropped += 1
-            return
-        self.items.append(item)
-        if waiting >= _BUSY and self.is_served:
-            self.wake.set()
+        """Wakes no one while the queue is short: the dispatcher comes by itself, in batches."""
+        if len(self) >= _MOST_QUEUED:
+            return self.count_dropped()
+        self._items.put(item)
+        return self.hurry(len(self))
+
+    def hurry(self, waiting: int) -> None:
+        if waiting >= BUSY and self.is_served:
+            self.wake()
             if waiting >= _CROWDED and not on_own_thread():
-                # The courier does no I/O, so it is behind only when a loop with no real work in
-                # it keeps the GIL.
+                # The dispatcher does no I/O, so it is behind only when a loop with no real work
+                # in it keeps the GIL.
                 time.sleep(0.001)
+
+    def take(self) -> Iterator[Any]:
+        for _ in range(len(self)):
+            yield self._items.get()
+
+    def wake(self) -> None:
+        if self._wake_ups.empty():
+            self._wake_ups.put(None)
+
+    def sleep(self, seconds: float) -> None:
+        """Until woken, at the latest."""
+        with contextlib.suppress(queue.Empty):
+            self._wake_ups.get(timeout=seconds)
 
     def alert(
         self,
         kind: str,
         message: str,
-        *,
         ranks: Iterable[int] | None = None,
         step: int | None = None,
         once: Hashable = None,
@@ -54,15 +75,19 @@ class Intake:
         if once is None or self.is_new((kind, once)):
             about = (self.rank,) if ranks is None else tuple(ranks)
             at = self._step() if step is None else step
-            self.items.append(Alert(kind, at, about, mask_text(message), time.time()))
+            self._items.put(Alert(kind, at, about, mask_text(message), time.time()))
+
+    def say(self, level: str, text: str) -> None:
+        self._items.put(Message(self._step(), self.rank, level, text, time.time()))
 
     def warn_once(self, topic: Hashable, text: str) -> None:
         """A warning for the sinks, unless one on this topic has been given lately."""
         if self.is_new(topic):
-            self.put(Message(self._step(), self.rank, "warning", text, time.time()))
+            self.say("warning", text)
 
     def count_dropped(self) -> None:
-        self.dropped += 1
+        with self._lock:
+            self.dropped += 1
 
     def is_new(self, trouble: Hashable) -> bool:
         """False until the same trouble has stayed away for ten minutes."""
@@ -71,7 +96,7 @@ class Intake:
             previous = self._last_seen.pop(trouble, None)
             self._last_seen[trouble] = now
             if len(self._last_seen) > 20_000:
-                del self._last_seen[next(iter(self._last_seen))]
+                self._last_seen.pop(next(iter(self._last_seen)), None)
         return previous is None or now - previous > _QUIET_PERIOD
 
     def disk_alert(self, where: object, error: OSError) -> None:

@@ -7,16 +7,27 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from distlog.job.threads import start_thread
-from distlog.run import codec, lock, manifest
+from distlog.run import codec, history, lock, manifest
 from distlog.run.appender import Appender
 from distlog.run.provenance import launch_facts
-from distlog.run.reader import last_rows
 from distlog.run.records import Message, Record, Row, RunInfo
 
-_MOST_EARLY_RECORDS = 20_000
+# NFS keeps a dead host's lock until its lease ends, often after 90 s.
+LONGEST_LEASE = 150.0
+_MOST_EARLY_RECORDS = 100_000
+
+
+class RankValues(NamedTuple):
+    """A line of ranks.jsonl. Each column follows `ranks`, with None where a rank has no value."""
+
+    step: int
+    phase: str | None
+    windows: int
+    ranks: list[int]
+    columns: dict[str, list[float | None]]
 
 
 class RunDirectory:
@@ -37,45 +48,49 @@ class RunDirectory:
         self.path = path
         self.run_id, self.config = secrets.token_hex(6), config
         self.attempt = self.last_step = 0
+        self.refusal: Exception | None = None
+        self.is_waiting_for_lock = self.has_rows = False
         self._name, self._on_removal = name, on_removal
-        self._metrics = Appender(path / "metrics.jsonl")
-        self._events = Appender(path / "events.jsonl")
+        self._files = {n: Appender(path / f"{n}.jsonl") for n in ("metrics", "events", "ranks")}
         self._facts: dict[str, Any] = {"attempt": 0, "status": "running", "started": time.time()}
         self._facts |= {"ended": None, "git": None, **facts, **launch_facts()}
         self._manifest: dict[str, Any] | None = None
-        self._early: list[Record] = []
+        self._early: list[Record | RankValues] = []
         self._dropped = 0
-        self._locked = self._saved = False
+        self._locked = self._saved = self._has_given_up = False
         self._changed = True
-        self._claimed = threading.Event()
+        self._answered, self._claimed = threading.Event(), threading.Event()
 
     def claim(self, patience: float) -> None:
-        """Raises if the directory is another's. A broken or hung disk costs at most `patience`."""
-        refusals: list[Exception] = []
+        """Raises if the directory is another's. A broken or hung disk costs at most `patience`.
 
-        def first_flush() -> None:
-            try:
-                self.flush()
-            except (ValueError, lock.DirectoryInUseError) as refusal:
-                refusals.append(refusal)
-                self.close()
-            except OSError:
-                pass  # the next flush reports it
-            finally:
-                self._claimed.set()
+        A lock that another host holds is waited out in the background, and may end in `refusal`.
+        """
+        start_thread("claim", self._claim)
+        self._answered.wait(patience)
+        if self.refusal:
+            raise self.refusal
 
-        start_thread("claim", first_flush).join(patience)
-        if refusals:
-            raise refusals[0]
+    def await_lock(self) -> None:
+        """For whatever else writes in the directory: it may be a live job's."""
+        if self.is_waiting_for_lock:
+            self._claimed.wait()
+        if self.refusal:
+            raise self.refusal
+
+    def give_up(self) -> None:
+        self._has_given_up = True
 
     @property
     def unwritten(self) -> int:
-        return self._metrics.unwritten + self._events.unwritten + len(self._early) + self._dropped
+        held = (self._files[name].unwritten for name in ("metrics", "events"))
+        return sum(held) + sum(not isinstance(r, RankValues) for r in self._early) + self._dropped
 
     def open(self, info: RunInfo) -> None:
         self._claimed.wait()
+        self.await_lock()
 
-    def write(self, record: Record | dict[str, Any]) -> None:
+    def write(self, record: Record | RankValues | dict[str, Any]) -> None:
         if isinstance(record, dict):
             self._facts.update(record)
             self._changed = True
@@ -88,10 +103,12 @@ class RunDirectory:
         elif isinstance(record, Row):
             if record.attempt != self.attempt:
                 record = dataclasses.replace(record, attempt=self.attempt)
-            self._metrics.add(codec.line(codec.row_fields(record)))
+            self._files["metrics"].add(codec.line(codec.row_fields(record)))
+        elif isinstance(record, RankValues):
+            self._files["ranks"].add(codec.line(self._rank_fields(record)))
         else:
             fields = codec.event_fields(record, self.path)
-            self._events.add(codec.line(fields | {"attempt": self.attempt}))
+            self._files["events"].add(codec.line(fields | {"attempt": self.attempt}))
 
     def flush(self) -> None:
         if self._saved and not (self.path / "run.json").exists():
@@ -108,8 +125,8 @@ class RunDirectory:
             for record in early:
                 self.write(record)
         with contextlib.ExitStack() as whatever_fails:
-            whatever_fails.callback(self._events.flush)
-            whatever_fails.callback(self._metrics.flush)
+            for file in self._files.values():
+                whatever_fails.callback(file.flush)
             if self._changed:  # first, since readers need an attempt's start step with its rows
                 manifest.save(self.path, self._manifest)
                 self._saved, self._changed = True, False
@@ -119,6 +136,41 @@ class RunDirectory:
             self._locked = False
             lock.release(self.path)
 
+    def _claim(self) -> None:
+        deadline = time.monotonic() + LONGEST_LEASE
+        try:
+            while self._must_wait(deadline):
+                if not self.is_waiting_for_lock:
+                    self._with_this_attempt()  # reading needs no lock, and sinks ask for the id
+                    self.is_waiting_for_lock = True
+                    self._answered.set()
+                time.sleep(0.5)
+        except (ValueError, lock.DirectoryInUseError) as refusal:
+            self.refusal = refusal
+            self.close()
+        except OSError:
+            pass  # the next flush reports it
+        finally:
+            self.is_waiting_for_lock = self.refusal is not None and self.is_waiting_for_lock
+            self._claimed.set()
+            self._answered.set()
+
+    def _must_wait(self, deadline: float) -> bool:
+        try:
+            self.flush()
+        except lock.DirectoryInUseError as error:
+            if error.is_on_another_host and time.monotonic() < deadline and not self._has_given_up:
+                return True
+            raise
+        return False
+
+    def _rank_fields(self, values: RankValues) -> dict[str, Any]:
+        fields = {"_step": values.step, "_time": time.time(), "_phase": values.phase}
+        fields |= {"_attempt": self.attempt, "_windows": values.windows}
+        columns = values.columns.items()
+        cells = {key: [cell and codec.strict(cell) for cell in column] for key, column in columns}
+        return {**fields, "_ranks": values.ranks, **cells}
+
     def _with_this_attempt(self) -> dict[str, Any]:
         described: dict[str, Any] = {"format": codec.FORMAT, "id": self.run_id, "name": self._name}
         described |= {"config": {}, "attempts": []}
@@ -126,7 +178,7 @@ class RunDirectory:
         with contextlib.suppress(FileNotFoundError):
             described = manifest.load(self.path)
         with contextlib.suppress(FileNotFoundError):
-            rows = last_rows(self.path)
+            rows = history.last_rows(self.path)
         attempts = described["attempts"]
         for attempt in attempts:
             if attempt["status"] == "running":  # or it would still hold the lock
@@ -138,6 +190,7 @@ class RunDirectory:
         used = [*(attempt["attempt"] for attempt in attempts), *(row.attempt for row in rows)]
         self.attempt = self._facts["attempt"] = max(used, default=-1) + 1
         self.last_step = max((row.step for row in rows), default=0)
+        self.has_rows = bool(rows)
         self.run_id, self.config = described["id"], described["config"]
         attempts.append(self._facts)
         return described

@@ -1,263 +1,266 @@
-"""Recording values without reading them.
+"""Recording values by key without waiting for their device.
 
-A call costs one copy on the value's own device. The arithmetic happens later, on the host, where
-float64 and unbounded integers exist whatever the device.
+The arithmetic happens later, on the host, where float64 and unbounded integers always exist.
 """
 
-import math
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from distlog.device import streams
+from distlog.device.readback import wait_for
 from distlog.job.checks import MAX_KEYS, check_key
-from distlog.stats.parcel import Column, Lane, Parcel
-from distlog.stats.samples import Samples, Snapshot, checked_weight, refuse_capture, take
-from distlog.stats.stat import OPS, Stat, check_same_op
-from distlog.stats.tray import Tray
+from distlog.stats import samples
+from distlog.stats.batch import Batch, Form, Lane, LaneName, fold
+from distlog.stats.peaks import Peaks
+from distlog.stats.samples import LARGEST_INT, MAX_NAMES
+from distlog.stats.snapshots import Call, Snapshot, as_tensor, lined_up, take
+from distlog.stats.tables import OPS, Table, merge
 
-# Snapshots that may wait on the device before they leave early; 16 elements count as one more.
+# Calls that may wait before they are folded; 64 numbers count as one more call.
 CAPACITY = 4096
+_LIMITS = {"keys": MAX_KEYS, "names": MAX_NAMES, "distributions": 1_000}
 
 _Tensor = torch.Tensor
-_dtype_of = attrgetter("dtype")
-_NUMBERS = (int, float)
-_INTEGERS = {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
-_STACKABLE = {torch.float64, torch.float32, torch.bfloat16, torch.float16, *_INTEGERS}
-_NO_LANE: tuple[Lane | None, Tray | None] = None, None
+_NUMBERS = {int, float, bool}
+_PLAIN = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool}
+_PLAIN |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
+_dtype_of, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 
 
 class Tally(NamedTuple):
-    """Everything that an accumulator held at one moment."""
+    """Everything that an accumulator held at one moment. Any thread may use it."""
 
-    folded: dict[str, Stat]
-    parcels: list[Parcel]
+    tables: list[Table]
+    peaks: Peaks
+    batches: tuple[Batch, ...]
 
-    def collect(self) -> bool:
-        return all(parcel.collect() for parcel in self.parcels)
+    def has_arrived(self) -> bool:
+        return all(batch.has_arrived() for batch in self.batches)
 
-    def stats(self) -> dict[str, Stat]:
-        """Call after `collect`. Makes no device call."""
-        stats = dict(self.folded)
-        for parcel in self.parcels:
-            parcel.fold_into(stats)
-        return stats
+    def folded(self, count: int) -> "Tally":
+        """With the first `count` batches folded, less what the device has not delivered."""
+        peaks, entries = Peaks(self.peaks), []
+        for batch in self.batches[:count]:
+            for step, calls in batch.steps():
+                entries += calls
+                peaks.add(calls, step)
+        return Tally(merge([*self.tables, *fold(entries)]), peaks, self.batches[count:])
 
 
 class Accumulator:
     """Takes values by key. A call that raises leaves it as it was."""
 
-    def __init__(self, stats: Mapping[str, Stat] | None = None, *, prefix: str = "") -> None:
-        self._folded = dict(stats or {})
-        self.ops = {key: stat.op for key, stat in self._folded.items()}
-        # Empty after `tally`, when they may pass to the accumulator that takes this one's place.
-        self.trays: dict[tuple[torch.dtype, streams.Stream | None], Tray] = {}
-        self._prefix = prefix
-        self._parcels: list[Parcel] = []
-        self._empty_lanes()
-
-    def _empty_lanes(self) -> None:
-        self._lanes: list[Lane] = []
-        self._open_lanes: dict[tuple[Any, ...], Lane] = {}
+    def __init__(
+        self,
+        tables: Sequence[Table] = (),
+        *,
+        prefix: str = "",
+        is_watched: Callable[[str], object] | None = None,
+        takes_meta: bool = False,
+    ) -> None:
+        """With `takes_meta`, tensors that have no data raise only when results are read."""
+        self.ops = {key: table.op for table in tables for key in table.keys}
+        self._prefix, self._is_watched, self._takes_meta = prefix, is_watched, takes_meta
+        self._lanes: dict[Any, Lane] = {}
+        self._used = dict.fromkeys(_LIMITS, 0)
+        self._has_meta = False
+        # Replaced whole, so that an interrupt loses nothing. The last batch is the open one.
+        self._tally = Tally(list(tables), Peaks(), (Batch(),))
         self._room = CAPACITY
-        self._latest: dict[str, tuple[Lane, Tray]] = {}
-        self._newest_form: dict[str, tuple[Any, ...]] = {}
-        self._on_devices: list[Column] = []
 
     def add(self, key: str, value: Any, weight: Any, op: str) -> None:
-        """The usual cases are written out here, because they run for every key at every step."""
-        if weight is not None and not (type(weight) in _NUMBERS and 0 <= weight < math.inf):
-            return self._add_each({key: value}, weight, op)
-        if type(value) is _Tensor and not value.ndim:
-            stream = streams.of(value)
-            if stream is not None:
-                refuse_capture(stream, repr(key))
-            lane, tray = self._latest.get(key) or _NO_LANE
-            if not (
-                lane
-                and tray
-                and tray.dtype is value.dtype
-                and tray.stream is stream
-                and lane.op == op
-                and (lane.weights is None) is (weight is None)
-            ):
-                if value.dtype not in _STACKABLE or value.layout != torch.strided:
-                    return self._add_each({key: value}, weight, op)
-                lane, tray = self._tray_lane(key, value, weight is not None, op)
-            position = tray.used
-            if position == len(tray.slots):
-                tray.grow()
-            tray.slots[position].copy_(value.detach() if value.requires_grad else value)
-            tray.used, value = position + 1, position
-        elif type(value) is not float or not (
-            lane := self._open_lanes.get(((key,), op, True, weight is not None, None))
-        ):
-            return self._add_each({key: value}, weight, op)
-        lane.values.items.append(value)
-        if lane.weights is not None:
-            lane.weights.items.append(weight)
-        self._room -= 1
-        return self._send_early() if self._room <= 0 else None
+        """One number is written out here, because that runs for every key at every step."""
+        if weight is None or (type(weight) in _NUMBERS and 0 <= weight < LARGEST_INT):
+            if type(value) is _Tensor and not value.ndim and value.dtype in _PLAIN:
+                if (stream := streams.of(value)) is None:
+                    return self._add_numbers((key,), [value.item()], weight, op)
+                if not value.is_meta:
+                    return self._add_row((key,), value, weight, op, stream)
+            elif type(value) is float:
+                return self._add_numbers((key,), [value], weight, op)
+        return self._add_each({key: value}, weight, op, None, None)
 
-    def _tray_lane(self, key: str, like: torch.Tensor, weighs: bool, op: str) -> tuple[Lane, Tray]:
-        self.ops.update(dict.fromkeys(self._check_keys((key,), op, repr(key)), op))
-        place = (like.dtype, streams.of(like))
-        tray = self.trays.get(place) or self.trays.setdefault(place, Tray(like, place[1]))
-        form = ((key,), op, tray, weighs, None)
-        lane = self._open_lanes.get(form) or self._new_lane(
-            form, Column(None, tray.column), Column(None) if weighs else None
-        )
-        self._latest[key] = lane, tray
-        return lane, tray
-
-    def add_many(self, values: Mapping[str, Any], weight: Any, op: str) -> None:
+    def add_many(
+        self, values: Mapping[str, Any], weight: Any, op: str, by: Any = None, names: Any = None
+    ) -> None:
         if type(values) is not dict and not isinstance(values, Mapping):
             raise TypeError(f"values is a {type(values).__name__}; pass a dict from key to value")
-        if weight is None or (type(weight) in _NUMBERS and 0 <= weight < math.inf):
-            row = _stacked(list(values.values()))
-            if row is not None:
-                keys, stream = tuple(values), streams.of(row)
-                form = (keys, op, (row.dtype, 1, stream), weight is not None, None)
-                if stream is not None:
-                    refuse_capture(stream, repr(keys[0]))
-                if (lane := self._open_lanes.get(form)) is None:
-                    self.ops.update(dict.fromkeys(self._check_keys(keys, op, repr(keys[0])), op))
-                    weights = None if weight is None else Column(None)
-                    lane = self._new_lane(form, self._column(row), weights)
-                lane.values.items.append(row)
-                if lane.weights is not None:
-                    lane.weights.items.append(weight)
-                self._room -= 1 + len(keys) // 16
-                if self._room <= 0:
-                    self._send_early()
-                return
-        self._add_each(values, weight, op)
+        is_plain = weight is None or (type(weight) in _NUMBERS and 0 <= weight < LARGEST_INT)
+        if is_plain and by is None and names is None:
+            items = list(values.values())
+            types = set(map(type, items))
+            if types == {float}:
+                return self._add_numbers(tuple(values), items, weight, op)
+            if types == {_Tensor} and not items[0].ndim:
+                stream = streams.of(items[0])
+                if stream is None and (numbers := _read_on_host(items)):
+                    return self._add_numbers(tuple(values), numbers, weight, op)
+                if stream is not None and (row := _stacked(items, stream)) is not None:
+                    return self._add_row(tuple(values), row, weight, op, stream)
+        return self._add_each(values, weight, op, by, names)
 
-    def _add_each(self, values: Mapping[str, Any], weight: Any, op: str) -> None:
+    def add_distribution(
+        self, key: str, values: Any, mask: Any, quantiles: tuple[float, ...]
+    ) -> None:
+        keys = (self._prefix + check_key(key),)
+        values = as_tensor(samples.checked(values, f"the value of {key!r}"))
+        if mask is not None:
+            mask = as_tensor(samples.checked(mask, f"the mask of {key!r}"))
+            mask = samples.fitted(mask, tuple(values.shape), key, "mask")
+        self._commit([Call(keys, "distribution", values, mask, None, quantiles)], [])
+
+    def add_amount(self, reserved_key: str, amount: torch.Tensor) -> None:
+        """Add to a sum of distlog's own, which arrives along with the caller's values."""
+        self._commit([Call((reserved_key,), "sum", amount)], [])
+
+    def end_step(self, step: int) -> None:
+        self._tally.batches[-1].mark(step)
+        self._use_room(1)
+
+    def tally(self, *, fence: bool = True) -> Tally:
+        """Everything so far. Never waits, and forgets nothing. Only the `fence` calls a device."""
+        tables, peaks, batches = tally = self._tally
+        if not batches[-1].entries:
+            return Tally(tables, peaks, batches[:-1])
+        if fence and batches[-1].readback.unfenced:
+            batches[-1].mark(None)
+        self._tally, self._room = Tally(tables, peaks, (*batches, Batch())), CAPACITY
+        return tally
+
+    def tables(self) -> list[Table]:
+        """Waits for the device."""
+        if self._has_meta:
+            raise RuntimeError("a value was on the meta device, so it has no data to compute with")
+        batches = self.tally().batches
+        for batch in batches:
+            for fence in reversed(batch.fences):
+                wait_for(fence)
+        self._tally = self._tally.folded(len(batches))
+        return self._tally.tables
+
+    def _use_room(self, cost: int) -> None:
+        self._room -= cost
+        if self._room <= 0:
+            arrived = [batch.has_arrived() for batch in self.tally().batches]
+            if count := [*arrived, False].index(False):
+                self._tally = self._tally.folded(count)
+
+    def _add_numbers(self, keys: tuple[str, ...], numbers: list[Any], weight: Any, op: str) -> None:
+        lane = self._lanes.get((keys, op)) or self._quick_lane((keys, op), Form.NUMBERS)
+        self._tally.batches[-1].entries.append((lane, numbers, weight))
+        self._use_room(1 + len(keys) // 16)
+
+    def _add_row(
+        self, keys: tuple[str, ...], row: torch.Tensor, weight: Any, op: str, stream: streams.Stream
+    ) -> None:
+        """One number for each key, on a device."""
+        if stream.is_capturing():
+            streams.refuse_capture(stream, repr(keys[0]))
+        batch, name = self._tally.batches[-1], (keys, op, row.dtype, weight is None)
+        copy = batch.readback.copy(row.detach() if row.requires_grad else row, stream)
+        batch.entries.append(
+            (self._lanes.get(name) or self._quick_lane(name, Form.ROW), copy, weight)
+        )
+        self._use_room(1 + len(keys) // 64)
+
+    def _quick_lane(self, name: tuple[Any, ...], form: Form) -> Lane:
+        given, op = name[:2]
+        _check_op(op, repr(given[0]))
+        keys = tuple([self._prefix + key for key in samples.checked_keys(given)])
+        self._claim([keys], op, "keys")
+        lane = self._lanes[name] = Lane(
+            LaneName(keys, op, form, form is Form.ROW), self._is_watched
+        )
+        return lane
+
+    def _add_each(
+        self, values: Mapping[str, Any], weight: Any, op: str, by: Any, names: Any
+    ) -> None:
         if not values:
             return
         what = repr(next(iter(values)))
-        new_keys = self._check_keys(values, op, what)
-        weight = checked_weight(weight, f"the weight of {what}")
-        taken: list[tuple[tuple[str, ...], Samples]] = []
-        alike: dict[tuple[torch.dtype, torch.device], dict[str, torch.Tensor]] = {}
-        may_stack = len(values) > 1 and getattr(weight, "ndim", 0) == 0
-        for key, value in values.items():
-            if may_stack and type(value) is _Tensor and not value.ndim:
-                alike.setdefault((value.dtype, value.device), {})[key] = value
-            else:
-                taken += [((key,), samples) for samples in take(key, value, weight, op)]
-        for group in alike.values():
-            row = _stacked(list(group.values()))
-            if row is None:
-                taken += [((k,), s) for k, v in group.items() for s in take(k, v, weight, op)]
-            else:
-                refuse_capture(streams.of(row), what)
-                row_weight = weight.clone() if isinstance(weight, _Tensor) else weight
-                taken.append((tuple(group), Samples(row, row_weight)))
-        self.ops.update(dict.fromkeys(new_keys, op))
-        for keys, samples in taken:
-            self._append(keys, op, samples)
-        if self._room <= 0:
-            self._send_early()
-
-    def add_count(self, reserved_key: str, count: torch.Tensor) -> None:
-        """Add to a sum of distlog's own, which shares the copy that carries the caller's values."""
-        self._append((reserved_key,), "sum", Samples(count.reshape(()).clone(), None))
-        if self._room <= 0:
-            self._send_early()
-
-    def _check_keys(self, keys: Iterable[str], op: str, what: str) -> list[str]:
-        if op not in OPS:
-            raise ValueError(f"{what} has the unknown op {op!r}; use one of {', '.join(OPS)}")
-        new_keys = []
-        for key in keys:
-            known = self.ops.get(self._prefix + key) if isinstance(key, str) else None
-            if known is not None:
-                check_same_op(key, known, op)
+        _check_op(op, what)
+        weight = samples.checked_weight(weight, f"the weight of {what}")
+        if names is not None:
+            names = samples.checked_names(names, what)
+            by = None if by is None else samples.checked_by(by, what)
+        elif by is not None:
+            raise ValueError(f"{what}: by= gives positions in names=; pass those too")
+        calls, numbers = [], []
+        for key, given in values.items():
+            keys: tuple[str, ...] = (self._prefix + check_key(key),)
+            value = samples.checked(given, f"the value of {key!r}")
+            if not (names or isinstance(value, _Tensor) or isinstance(weight, _Tensor)):
+                numbers.append(Snapshot(LaneName(keys, op, Form.NUMBERS), [value], weight))
                 continue
-            new_keys.append(self._prefix + check_key(key))
-            if len(self.ops) + len(new_keys) > MAX_KEYS:
-                raise ValueError(
-                    f"key {key!r} is past the limit of {MAX_KEYS:,} keys at once; keep steps and "
-                    "sample ids out of keys, or log a histogram"
-                )
-        return new_keys
+            tensor, keys = as_tensor(value), samples.named_keys(keys[0], names) if names else keys
+            calls.append(Call(keys, op, tensor, *lined_up(key, tensor, weight, by, len(keys) - 1)))
+        self._commit(calls, numbers)
 
-    def _append(self, keys: tuple[str, ...], op: str, samples: Samples) -> None:
-        values, weights, scale = samples
-        form = (keys, op, _form_of(values), _form_of(weights), scale)
-        lane = self._open_lanes.get(form) or self._new_lane(
-            form, self._column(values), None if weights is None else self._column(weights)
-        )
-        lane.values.items.append(values)
-        if lane.weights is not None:
-            lane.weights.items.append(weights)
-        self._room -= 1 + (values.numel() // 16 if isinstance(values, _Tensor) else 0)
+    def _commit(self, calls: list[Call], snapshots: list[Snapshot]) -> None:
+        batch = self._tally.batches[-1]
+        has_meta = [c.keys[-1] for c in calls if any(getattr(t, "is_meta", 0) for t in c[2:5])]
+        if has_meta and not self._takes_meta:
+            key = samples.key_as_given(has_meta[0])
+            raise ValueError(f"{key!r} is on the meta device, so it has no values")
+        for call in calls:
+            snapshots += take(call, batch.readback)
+        new = {s.lane for s in snapshots if s.lane not in self._lanes}
+        if new or not snapshots:
+            op = calls[0].op if calls else snapshots[0].lane.op
+            limit = "keys" if op in OPS else "distributions"
+            limit = "names" if calls and calls[0].by is not None else limit
+            self._claim([name.keys for name in new or calls], op, limit)
+            self._lanes.update({name: Lane(name, self._is_watched) for name in new})
+        if has_meta:
+            self._has_meta = True
+            return
+        batch.entries += [(self._lanes[s.lane], s.values, s.weights) for s in snapshots]
+        self._use_room(sum(1 + snapshot.size // 64 for snapshot in snapshots))
 
-    def _new_lane(self, form: tuple[Any, ...], values: Column, weights: Column | None) -> Lane:
-        keys, op, _, _, scale = form
-        if op == "last":
-            # Lanes are folded in the order they were made, so the latest sample of a key must be
-            # in the key's newest lane.
-            for key in keys:
-                self._latest.pop(key, None)
-                self._open_lanes.pop(self._newest_form.get(key, ()), None)
-                self._newest_form[key] = form
-        named = tuple(self._prefix + key for key in keys) if self._prefix else keys
-        lane = self._open_lanes[form] = Lane(named, op, scale, values, weights)
-        self._lanes.append(lane)
-        return lane
-
-    def _column(self, first: Snapshot) -> Column:
-        column = Column(streams.of(first) if isinstance(first, _Tensor) else None)
-        if column.stream is not None:
-            self._on_devices.append(column)
-        return column
-
-    def _send(self) -> None:
-        if self._lanes:
-            taken = [tray.take() for tray in self.trays.values() if tray.used]
-            self._parcels.append(Parcel(self._lanes, self._on_devices + taken))
-            self._empty_lanes()
-
-    def _send_early(self) -> None:
-        self._send()
-        self._fold(wait=False)
-
-    def _fold(self, *, wait: bool) -> None:
-        while self._parcels and self._parcels[0].collect(wait=wait):
-            self._parcels.pop(0).fold_into(self._folded)
-
-    def tally(self) -> Tally:
-        """Start copying everything so far to the host. Never waits, and forgets nothing."""
-        self._send()
-        return Tally(dict(self._folded), list(self._parcels))
-
-    def stats(self) -> dict[str, Stat]:
-        """Waits for the device."""
-        self._send()
-        self._fold(wait=True)
-        return dict(self._folded)
+    def _claim(self, keys: Sequence[tuple[str, ...]], op: str, limit: str) -> None:
+        """Give keys their op for as long as this accumulator lives, or raise and give none."""
+        new = {key: op for some in keys for key in some if self.ops.get(key) != op}
+        for key in new.keys() & self.ops.keys():
+            raise ValueError(
+                f"key {key!r} already has op={self.ops[key]!r} and cannot take op={op!r} too; "
+                "use one key for each op"
+            )
+        used = self._used[limit] + len(new) - (len(keys) if limit == "names" and new else 0)
+        if used > _LIMITS[limit]:
+            raise ValueError(
+                f"key {samples.key_as_given([*new][-1])!r} is past the limit of "
+                f"{_LIMITS[limit]:,} {limit} at once; keep steps and sample ids out of keys"
+            )
+        self._used[limit] = used
+        self.ops.update(new)
 
 
-def _form_of(item: Snapshot | None) -> object:
-    if isinstance(item, _Tensor):
-        return item.dtype, item.ndim, streams.of(item)
-    return item is not None
+def _check_op(op: str, what: str) -> None:
+    if op not in OPS:
+        raise ValueError(f"{what} has the unknown op {op!r}; use one of {', '.join(OPS)}")
 
 
-def _stacked(items: list[Any]) -> torch.Tensor | None:
-    """One snapshot of many 0-d tensors, or None when stacking could change or reject them."""
-    if len(items) < 2 or set(map(type, items)) != {_Tensor} or items[0].ndim:
-        return None
-    dtypes = set(map(_dtype_of, items))
-    if len(dtypes) > 1 or dtypes.isdisjoint(_STACKABLE):
-        return None
-    try:
-        row = torch.stack(items)
-    except RuntimeError:  # shapes or devices differ
-        return None
-    return row.detach() if row.requires_grad else row
+def _read_on_host(tensors: list[torch.Tensor]) -> list[Any] | None:
+    """Host memory can be read at once, which is cheaper than any copy."""
+    if all(map(_is_cpu, tensors)):
+        try:
+            numbers = list(map(_Tensor.item, tensors))
+        except RuntimeError:  # one has several elements
+            return None
+        if set(map(type, numbers)) <= _NUMBERS:
+            return numbers
+    return None
+
+
+def _stacked(tensors: list[torch.Tensor], stream: streams.Stream) -> torch.Tensor | None:
+    """Many 0-d tensors as one, or None when stacking could change or reject them."""
+    dtypes = set(map(_dtype_of, tensors))
+    if len(dtypes) == 1 and dtypes <= _PLAIN and not tensors[0].is_meta:
+        with contextlib.suppress(RuntimeError):  # shapes or devices differ
+            return None if stream.is_capturing() else torch.stack(tensors)
+    return None

@@ -1,84 +1,34 @@
-"""Checking and snapshotting what a caller records. Nothing here reads a device's memory."""
+"""Checking what a caller records. Nothing here reads a device's memory."""
 
+import functools
 import math
 import numbers
-from typing import Any, NamedTuple, TypeAlias, cast
+from collections.abc import Iterable, Iterator, Sequence, Set, Sized
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from distlog.device import streams
-from distlog.device.streams import refuse_capture as refuse_capture
-from distlog.device.tensors import real_tensor
+from distlog.device.readback import host_array, readable
+from distlog.device.tensors import real_view, widened
+from distlog.job.checks import check_key
+from distlog.stats.tables import OUTSIDE
 
 Value: TypeAlias = float | np.number[Any] | np.bool_ | torch.Tensor | np.ndarray[Any, Any]
-Snapshot: TypeAlias = float | torch.Tensor
+By: TypeAlias = int | Sequence[int] | torch.Tensor | np.ndarray[Any, Any]
+Names: TypeAlias = Iterable[str | int]
+Checked: TypeAlias = float | torch.Tensor
 
-# Up to here one copy is cheaper than the several kernels of a reduction.
-MOST_RAW_SAMPLES = 256
 LARGEST_INT = 2**960
+MAX_NAMES = 100_000
 
 
-class Samples(NamedTuple):
-    """Snapshots: numbers, or 0-d or flat tensors. No `weights` means that each sample counts once.
-
-    With a `scale`, `values` is already a weighted total, in units of `scale`.
-    """
-
-    values: Snapshot
-    weights: Snapshot | None
-    scale: int | None = None
-
-
-def checked_weight(weight: object, what: str) -> Snapshot | None:
-    """The weight as a number, or as a tensor that may still share the caller's memory."""
-    if weight is None:
-        return None
-    checked = _checked(weight, what)
-    if isinstance(checked, torch.Tensor):
-        if streams.of(checked) is not None:
-            return checked
-        # Host memory can be checked at the call for free.
-        if checked.dim() > 0:
-            entries = (checked.float() if checked.dtype == torch.bfloat16 else checked).numpy()
-            if entries.size and not (entries.min() >= 0 and entries.max() < math.inf):
-                raise ValueError(
-                    f"{what} has a negative or non-finite entry; use 0 to leave a sample out"
-                )
-            return checked
-        checked = cast(float, checked.tolist())
-    if not 0 <= checked < math.inf:
-        raise ValueError(
-            f"{what} is {checked}; it must be finite and not negative (use 0 to leave a sample out)"
-        )
-    return checked
-
-
-def take(key: str, value: object, weight: Snapshot | None, op: str) -> list[Samples]:
-    """Snapshot one value, given a weight from `checked_weight`."""
-    values = _checked(value, f"the value of {key!r}")
-    shape = tuple(values.shape) if isinstance(values, torch.Tensor) else ()
-    weight_shape = tuple(weight.shape) if isinstance(weight, torch.Tensor) else ()
-    count = math.prod(shape)
-    if weight is not None and weight_shape != shape and (weight_shape or count != 1):
-        raise ValueError(
-            f"{key!r} has shape {shape} but its weight has shape {weight_shape}; give a mask of "
-            "the value's shape, or a number with a one-element value such as its mean"
-        )
-    if count == 0:
-        return []
-    if count > MOST_RAW_SAMPLES:
-        assert isinstance(values, torch.Tensor)
-        mask = weight if isinstance(weight, torch.Tensor) else None
-        if _can_reduce(values, mask):
-            return _reduced(values.reshape(-1), None if mask is None else mask.reshape(-1), op)
-    return [Samples(_copy(values, count), None if weight is None else _copy(weight, count))]
-
-
-def _checked(value: object, what: str) -> Snapshot:
+def checked(value: object, what: str) -> Checked:
+    """A number, or a tensor that may still share the caller's memory."""
     if isinstance(value, torch.Tensor | np.ndarray):
-        tensor = real_tensor(value, what)
-        refuse_capture(streams.of(tensor), what)
+        tensor = real_view(value, what)
+        streams.refuse_capture(streams.of(tensor), what)
         return tensor
     if isinstance(value, numbers.Integral | np.bool_):
         if abs(int(value)) > LARGEST_INT:
@@ -92,50 +42,109 @@ def _checked(value: object, what: str) -> Snapshot:
     )
 
 
-def _copy(item: Snapshot, count: int) -> Snapshot:
-    if not isinstance(item, torch.Tensor):
-        return item
-    return item.reshape(() if count == 1 else -1).clone()
+def checked_weight(given: object, what: str) -> Checked | None:
+    if given is None:
+        return None
+    weight = checked(given, what)
+    if isinstance(weight, torch.Tensor):
+        if streams.of(weight) is not None or (weight.ndim and weight.dtype == torch.bool):
+            return weight
+        if weight.ndim:  # host memory can be checked at the call
+            entries = readable(host_array(widened(weight)))
+            if entries.size and not (entries.min() >= 0 and entries.max() < math.inf):
+                raise ValueError(
+                    f"{what} has a negative or non-finite entry; use 0 to leave a sample out"
+                )
+            return weight
+        weight = +weight.item()
+    if not 0 <= weight < math.inf:
+        raise ValueError(
+            f"{what} is {weight}; it must be finite and not negative (use 0 to leave a sample out)"
+        )
+    return weight
 
 
-def _can_reduce(values: torch.Tensor, mask: torch.Tensor | None) -> bool:
-    if not streams.has_float64(values) or values.dtype == torch.uint64:
-        return False
-    return mask is None or (mask.device == values.device and mask.dtype != torch.uint64)
+def checked_by(given: object, what: str) -> torch.Tensor:
+    if isinstance(given, numbers.Number | list | tuple | range):
+        given = np.array(given) if given or not isinstance(given, Sized) else np.zeros(0, int)
+    by = checked(given, f"{what}: by")
+    if not isinstance(by, torch.Tensor) or by.is_floating_point():
+        raise TypeError(f"{what}: by must hold each sample's position in names, as integers")
+    return by.view(torch.int64) if by.dtype == torch.uint64 else by
 
 
-def _reduced(values: torch.Tensor, mask: torch.Tensor | None, op: str) -> list[Samples]:
-    weight: Snapshot = len(values)
-    if mask is not None:
-        weight = mask.sum(dtype=torch.float64)
-        if mask.dtype != torch.bool:
-            weight = weight.masked_fill((mask < 0).any(), math.nan)
-    if op not in ("mean", "sum"):
-        return [Samples(_chosen(values, mask, op), weight)]
-
-    def weighted_total(terms: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if mask is not None:
-            if mask.dtype != torch.bool:
-                terms = terms.to(dtype) * mask.to(dtype)
-            terms = terms.masked_fill(mask == 0, 0)  # a NaN times 0 is still NaN
-        return terms.sum(dtype=dtype)
-
-    if values.is_floating_point() or (mask is not None and mask.is_floating_point()):
-        return [Samples(weighted_total(values, torch.float64), weight, 1)]
-    # Summed in halves, so that int64 cannot overflow. Each half carries half of the weight.
-    whole = values.long()
-    return [
-        Samples(weighted_total(whole >> 32, torch.int64), weight / 2, 2**32),
-        Samples(weighted_total(whole & 0xFFFFFFFF, torch.int64), weight / 2, 1),
-    ]
+def check_positions(by: torch.Tensor, weight: Checked | None, count: int, what: str) -> None:
+    """Where `by` can be read. A sample of weight 0 has no effect, so its position is free."""
+    if streams.of(by) is not None or not by.numel() or by.numpy().max() < count:
+        return
+    outside = widened(by) >= count
+    if isinstance(weight, torch.Tensor) and streams.of(weight) is not None:
+        return
+    if weight is None or (outside & (weight != 0)).any():
+        raise ValueError(
+            f"{what}: by holds {by.numpy().max()}, but names has only {count} entries; name every "
+            "position, or use a negative one to leave a sample out"
+        )
 
 
-def _chosen(values: torch.Tensor, mask: torch.Tensor | None, op: str) -> torch.Tensor:
-    if mask is not None:
-        counted = mask != 0
-        positions = torch.arange(len(values), device=values.device)
-        latest = values.gather(0, (positions * counted).amax(0, keepdim=True))
-        values = torch.where(counted, values, latest)  # any counted sample is a neutral filler
-    if op == "last":
-        return values[-1].clone()
-    return values.amin() if op == "min" else values.amax()
+def fitted(tensor: torch.Tensor, shape: tuple[int, ...], key: str, role: str) -> torch.Tensor:
+    """A weight, mask or `by` with the value's shape. Only an axis of size 1 is stretched."""
+    own = tuple(tensor.shape)
+    if own == shape:
+        return tensor
+    same_axes = len(own) == len(shape) and all(a in (1, b) for a, b in zip(own, shape))  # noqa: B905
+    if not same_axes and (own or (role != "by" and math.prod(shape) != 1)):
+        raise shape_error(key, shape, role, own)
+    return tensor.expand(shape)
+
+
+def shape_error(key: str, shape: tuple[int, ...], role: str, own: tuple[int, ...]) -> ValueError:
+    advice = "a tensor" if role == "by" else "a mask"
+    advice += " with the value's axes, any of which may have size 1"
+    if role == "weight":
+        advice += ", or a number with a one-element value such as its mean"
+    return ValueError(f"{key!r} has shape {shape} but its {role} has shape {own}; give {advice}")
+
+
+def checked_names(given: Any, what: str) -> Sequence[Any]:
+    """The names as something that can be hashed."""
+    if isinstance(given, str | bytes | torch.Tensor | set | frozenset) or not isinstance(
+        given, Sized
+    ):
+        order = ", in an order that all ranks share" if isinstance(given, Set) else ""
+        raise TypeError(f"{what}: names is a {type(given).__name__}; pass a list or a range{order}")
+    if not 0 < len(given) <= MAX_NAMES:
+        raise ValueError(f"{what} has {len(given):,} names; pass from 1 to {MAX_NAMES:,}")
+    return given if isinstance(given, range) else tuple(given)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def named_keys(key: str, names: Sequence[Any]) -> tuple[str, ...]:
+    """A key for each name, and a reserved one for positions past the end."""
+    for name in names:
+        if not isinstance(name, str | numbers.Integral) or name == "":
+            raise TypeError(f"{key!r}: the name {name!r} is neither a word nor an integer")
+    keys = tuple(check_key(f"{key}/{name}") for name in names)
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"{key!r}: names has repeats; give each position a name of its own")
+    return (*keys, OUTSIDE + key)
+
+
+def key_as_given(key: str) -> str:
+    return key.removeprefix(OUTSIDE)
+
+
+@functools.lru_cache(maxsize=1024)
+def checked_keys(keys: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(check_key, keys))
+
+
+def chunks(tensors: Sequence[torch.Tensor], most: int) -> Iterator[list[torch.Tensor]]:
+    """Flat pieces of equally shaped tensors, in order. No more than a piece is ever copied."""
+    size = tensors[0].numel()
+    if size <= most:
+        yield [widened(tensor if tensor.ndim == 1 else tensor.reshape(-1)) for tensor in tensors]
+        return
+    rows = most // (size // len(tensors[0]))
+    for pieces in zip(*(t.split(rows) if rows else t.unbind() for t in tensors), strict=True):
+        yield from chunks(pieces, most)

@@ -14,6 +14,15 @@ from tests.support.no_reads import ReadBackError, no_reads
 from tests.support.ranks import until
 
 
+def is_held_back(log, step):
+    """Whether the dispatcher, after two more rounds, has still not taken this step's window."""
+    clock = log._runtime._background.dispatcher.clock
+    for _ in range(2):
+        log._runtime.intake.wake()
+        until(lambda before=clock.now: clock.now > before)
+    return log._runtime.recorder.training[0].heading.id.step == step
+
+
 def record_every_kind(log, device="cpu"):
     one, many = torch.ones((), device=device), torch.ones(1000, device=device)
     log.scalar("a", one, weight=one * 2)
@@ -68,7 +77,7 @@ def test_values_with_no_data_can_be_recorded():
         means.compute()
 
 
-def test_a_window_leaves_in_one_copy_and_is_read_only_once_it_has_arrived(tmp_path, fake_device):
+def test_a_window_is_read_only_once_it_has_arrived(tmp_path, fake_device):
     with quiet(tmp_path, every=50) as log:
         for _ in log.iterate(range(50)):
             record_every_kind(log)
@@ -76,9 +85,8 @@ def test_a_window_leaves_in_one_copy_and_is_read_only_once_it_has_arrived(tmp_pa
                 fake_device.stream.kernel(0.25)
             fake_device.stream.kernel(0.25)
             log.step(samples=torch.tensor(8))
-        assert len(fake_device.copied) == 1
         log.scalar("next", 1)
-        assert log._session.recorder.position().floor == 50
+        assert is_held_back(log, 50)
         fake_device.stream.run()
         log.scalar("next", 1)  # any later call collects it
         assert until(lambda: written(tmp_path, "e")) == {50: 3}
@@ -111,7 +119,7 @@ def test_a_side_stream_is_waited_for_by_no_other(tmp_path, fake_device):
         log.step()
         fake_device.stream.run()
         log.step()
-        assert log._session.recorder.position().floor == 1  # the side stream's copy is missing
+        assert is_held_back(log, 1)  # the side stream's copy is missing
         side.run()
         fake_device.stream.run()
     assert written(tmp_path) == {1: 2}
@@ -158,4 +166,4 @@ def test_close_keeps_its_deadline_when_the_device_never_finishes(tmp_path, fake_
         log.scalar("loss", torch.tensor(1.0))
         log.step()
     assert fake_device.waits == 0
-    assert "1 window(s) or media that the device had not finished" in capsys.readouterr().err
+    assert "1 window(s) that the device had not finished" in capsys.readouterr().err

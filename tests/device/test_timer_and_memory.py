@@ -27,6 +27,9 @@ def test_only_reading_seconds_waits_for_the_device(fake_device):
     with distlog.Timer() as timer:
         fake_device.stream.kernel(2)
     assert fake_device.waits == 0
+    with pytest.raises(AssertionError, match="hidden wait"):
+        _ = timer.seconds
+    fake_device.allows_waits = True
     assert timer.seconds == 2
     assert fake_device.waits == 1
 

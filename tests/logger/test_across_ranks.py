@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import distlog
 from distlog import sinks
 from distlog.job.store import group_store
-from distlog.logger.routes import outbox
+from distlog.transport import outbox
 from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.pictures import pixels
 from tests.support.ranks import Job, on_ranks, until
@@ -100,7 +100,7 @@ def test_a_key_with_two_ops_is_dropped_with_an_alert(two_ranks):
 
 def test_ranks_may_differ_in_steps_phases_and_silence(two_ranks):
     assert written(two_ranks / "uneven", "n") == {2: 4, 3: 1}
-    assert written(two_ranks / "alone", "val/loss") == {2: 5}
+    assert written(two_ranks / "alone", "val/loss") == {2: 3}
     assert written(two_ranks / "tail", "test") == {2: 2}
     assert written(two_ranks / "tail") == {1: 1, 2: 2, 3: 9}
     assert written(two_ranks / "silent") == own_steps(1, 2)
@@ -287,7 +287,7 @@ def send_large_media(rank, root):
         torch.manual_seed(rank)
         log.images("noise", torch.randint(256, (3, 2000, 2000), dtype=torch.uint8), from_ranks=[1])
         log.images("writers", torch.full((3, 8, 8), float(rank)))
-        until(lambda: not log._session.studio.is_encoding())
+        until(lambda: not log._runtime._background.media.is_encoding())
         train(log, 3)  # while the image crosses
         with pytest.raises(ValueError, match="fits no layout"):
             log.images("bad", torch.ones(2, 5, 8, 8))

@@ -35,18 +35,22 @@ def signal_when_stuck(job, directory, number):
         os.kill(process.pid, number)
 
 
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGTERM, "terminated"), (signal.SIGINT, "interrupted")]
-)
-def test_a_signal_during_a_stuck_collective_loses_nothing(tmp_path, number, status):
+def test_sigterm_during_a_stuck_collective_loses_nothing(tmp_path):
     with Job(2, train_then_hang, tmp_path) as job:
-        signal_when_stuck(job, tmp_path, number)
-        codes = job.wait(timeout=30)  # the collective would last 120 s
-    # When one rank has gone, gloo may wake the other, whose KeyboardInterrupt then exits with 1.
-    assert -number in codes and set(codes) <= {-number, 1 if number == signal.SIGINT else -number}
+        signal_when_stuck(job, tmp_path, signal.SIGTERM)
+        assert job.wait(timeout=30) == [-signal.SIGTERM] * 2  # the collective would last 120 s
     run = distlog.read(tmp_path)
-    assert (run.series("loss"), run.status) == (ALL_ROWS, status)
+    assert (run.series("loss"), run.status) == (ALL_ROWS, "terminated")
     assert [row.ranks for row in run.rows] == [2, 2, 2]
+
+
+def test_ctrl_c_during_a_stuck_collective_flushes_and_ends_nothing(tmp_path):
+    with Job(2, train_then_hang, tmp_path) as job:
+        signal_when_stuck(job, tmp_path, signal.SIGINT)
+        until(lambda: written(tmp_path) == ALL_ROWS)
+        assert [process.exitcode for process in job.ranks] == [None, None]
+    assert [row.ranks for row in distlog.read(tmp_path).rows] == [2, 2, 2]
+    assert "Ctrl-C is waiting for the call at" in (tmp_path / "logs/rank1.log").read_text()
 
 
 def test_sigkill_loses_only_the_open_window(tmp_path):

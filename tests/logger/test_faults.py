@@ -18,11 +18,11 @@ import torch.distributed as dist
 
 import distlog
 from distlog import sinks
+from distlog.aggregate.partial import Position
 from distlog.job.store import group_store
-from distlog.logger import worker
-from distlog.logger.recorder import Position
-from distlog.logger.routes import mailbox, outbox
+from distlog.output import queue as output_queue
 from distlog.run import manifest
+from distlog.transport import mailbox, outbox
 from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.ranks import Job, on_ranks, until
 from tests.support.readers import tensorboard_events
@@ -113,9 +113,9 @@ def test_a_disk_that_hangs_or_fails_at_the_start_loses_no_attempt(tmp_path, monk
 
 
 def test_a_healthy_sink_takes_a_burst_whole(monkeypatch):
-    monkeypatch.setattr(worker, "CAPACITY", 100)
+    monkeypatch.setattr(output_queue, "CAPACITY", 100)
     memory = sinks.Memory()
-    queue = worker.Worker("memory", memory, None, pytest.fail)
+    queue = output_queue.OutputQueue("memory", memory, pytest.fail)
     queue.put([sinks.Row(step, {"loss": 1}) for step in range(1000)])
     queue.put([sinks.Row(1000, {"loss": 1})])
     queue.close()
@@ -139,7 +139,7 @@ class Stuck(sinks.Memory):
 
 
 def use_broken_sinks(rank, directory):
-    worker.CAPACITY = 700
+    output_queue.CAPACITY = 700
     memory = sinks.Memory()
     with quiet(directory, timeout=3, sinks=[Stuck(), Raising(), Unopenable(), memory]) as log:
         for done in range(1, 5):
@@ -201,9 +201,11 @@ def send_garbage(rank, directory):
         train(log, 1)
         until(lambda: written(directory))
         if rank == 1:
-            store = dist.PrefixStore(log._session._prefix, group_store())
+            store = dist.PrefixStore(f"distlog/{log._runtime.prefix}", group_store())
             frames = mailbox.framed(pickle.dumps(Explosive()))
-            box = mailbox.pack_box(b"12345678", 1, mailbox.BEHIND, Position(), 0, frames)
+            box = mailbox.pack_box(
+                1, mailbox.Box(b"12345678", mailbox.BEHIND, Position(), 0, frames)
+            )
             until(lambda: store.set("box/1", box) or alerts(directory, "malformed"))
             store.set("box/1", b"not even a box")
         train(log, 2)

@@ -162,9 +162,9 @@ def test_life_from_first_call_to_close(tmp_path):
     assert not (tmp_path / "run").exists()
     train(log, 1)
     log.images("x", torch.ones(3, 8, 8))
-    for duplicate in (pickle.dumps, copy.deepcopy):
-        with pytest.raises(TypeError, match="state_dict"):
-            duplicate(log)
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(log)
+    assert copy.deepcopy(log) is copy.copy(log) is log
     log.close()
     log.close()
     for call in (log.step, lambda: log.scalar("a", 1), lambda: log.text("a", "b")):
@@ -272,7 +272,8 @@ def test_threads_may_record_at_once(tmp_path):
 
 def test_the_eta_counts_validation_but_not_resumed_steps(tmp_path, monkeypatch):
     now, memory = [0.0], sinks.Memory()
-    monkeypatch.setattr("distlog.logger.recorder.time", type("", (), {"monotonic": lambda: now[0]}))
+    clock = dict.fromkeys(("monotonic", "time"), lambda: now[0])
+    monkeypatch.setattr("distlog.recording.recorder.time", type("", (), clock))
     with quiet(tmp_path, sinks=memory, start_step=900, total_steps=1000) as log:
         for seconds in (500, *[1] * 9):  # the first step compiles
             now[0] += seconds

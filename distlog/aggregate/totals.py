@@ -1,0 +1,89 @@
+"""The stage that keeps running totals, and says what a resume has missed or hidden."""
+
+import bisect
+from collections.abc import Iterator
+from fractions import Fraction
+
+from distlog.aggregate.partial import AMOUNT_KEYS, Start
+from distlog.aggregate.rows import Draft, Finding
+from distlog.run.history import Earlier
+
+_MOST_ROWS = 20_000  # more than the collator can keep for correction
+
+
+class Totals:
+    """Rows come in step order, and after a correction every later row comes again."""
+
+    def __init__(self, *, may_hide_rows: bool) -> None:
+        self.earlier = Earlier()  # to be set before the first row
+        self._may_hide_rows = may_hide_rows
+        self._base: dict[str, float] | None = None
+        self._steps: list[int] = []
+        self._totals: list[dict[str, float]] = []
+
+    def __call__(self, row: Draft) -> Iterator[Finding]:
+        (step, phase), start = row.heading.id, row.heading.start
+        if phase or not row.heading.has_steps:
+            return
+        amounts = {
+            f"total/{u}": row.reserved[k] for k, u in AMOUNT_KEYS.items() if k in row.reserved
+        }
+        if self._base is None:
+            self._base = dict(self.earlier.totals)
+            yield from self._begin(start, amounts, max(step - start.step, 1))
+        place = bisect.bisect_left(self._steps, step)
+        totals = dict(self._totals[place - 1] if place else self._base)
+        for key, amount in amounts.items():
+            totals[key] = totals.get(key, 0) + amount
+        end = place + (self._steps[place : place + 1] == [step])
+        self._steps[place:end], self._totals[place:end] = [step], [totals]
+        if len(self._steps) > 2 * _MOST_ROWS:
+            self._base = self._totals[_MOST_ROWS - 1]
+            del self._steps[:_MOST_ROWS], self._totals[:_MOST_ROWS]
+        for key, total in totals.items():
+            row.values.setdefault(key, total)
+
+    def _begin(self, start: Start, amounts: dict[str, float], steps: int) -> Iterator[Finding]:
+        assert self._base is not None
+        earlier, gap = self.earlier, start.step - self.earlier.step
+        if not start.step:
+            if earlier.has_rows and not start.is_given and not self._may_hide_rows:
+                yield Finding("resume", _HIDDEN)
+            return
+        guessed = [key for key in amounts if key not in earlier.totals]
+        for key in guessed:
+            self._base[key] = _scaled(amounts[key], start.step, steps)
+        for key, amount in earlier.last_amounts.items() if gap else ():
+            self._base[key] += _scaled(amount, gap, earlier.last_steps)
+        said = []
+        if gap and earlier.has_attempts:
+            said.append(
+                f"this attempt resumes from step {start.step}, but no row covers "
+                f"{_span(earlier.step, start.step)}: that window was open when the checkpoint was "
+                "saved. Call flush() on every rank before saving a checkpoint"
+            )
+            said += ["Totals count those steps at the nearest row's amount per step"] * bool(
+                amounts
+            )
+        elif guessed:
+            said.append(
+                f"no earlier row has {' or '.join(guessed)}, so {_span(0, start.step)} count at "
+                "the nearest row's amount per step"
+            )
+        if said:
+            yield Finding("resume", ". ".join(said), step=start.step)
+
+
+_HIDDEN = (
+    "this attempt was given no start step, so it counts from 0 and hides the earlier attempts' "
+    "rows. Nothing is deleted. To resume, call load_state_dict() or pass start_step=; to start "
+    "again on purpose, pass start_step=0"
+)
+
+
+def _span(after: int, last: int) -> str:
+    return f"step {last}" if last == after + 1 else f"steps {after + 1}-{last}"
+
+
+def _scaled(amount: float, steps: int, per: int) -> float:
+    return round(Fraction(amount) * steps / per) if type(amount) is int else amount * steps / per

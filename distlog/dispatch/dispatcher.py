@@ -1,0 +1,148 @@
+"""The thread that takes everything a rank records to its role."""
+
+import dataclasses
+import os
+import socket
+import time
+from collections.abc import Callable, Hashable
+
+from distlog.aggregate import partial
+from distlog.aggregate.health.stalls import ANSWER_WITHIN, Whereabouts
+from distlog.aggregate.partial import Heading, Partial
+from distlog.dispatch.pickup import Pickup
+from distlog.dispatch.role import Role
+from distlog.job.notice import internal_error
+from distlog.job.threads import start_thread
+from distlog.output.queue import OutputQueue
+from distlog.output.rank_log import RankLog
+from distlog.output.stderr import Stderr
+from distlog.probes.flight_recorder import recent_collectives
+from distlog.probes.processes import machine_id, stacks
+from distlog.recording.intake import Intake
+from distlog.recording.recorder import Recorder
+from distlog.run.codec import LEVELS
+from distlog.run.records import Alert, Message
+from distlog.run.secrets import mask_text
+from distlog.shutdown.ending import Ending
+from distlog.transport.link import RunningClock
+from distlog.transport.mailbox import TICK
+from distlog.transport.messages import Hello
+
+_HURRIED = 0.005
+
+
+@dataclasses.dataclass
+class Dispatcher:
+    """Never blocks on a disk, a stream, the store or the device, so it can always end on time."""
+
+    intake: Intake
+    recorder: Recorder
+    pickup: Pickup
+    role: Role
+    clock: RunningClock
+    rank_log: RankLog
+    stderr: Stderr
+    least_level: str  # of the messages that sinks get from this rank
+    is_encoding: Callable[[], bool]
+
+    def __post_init__(self) -> None:
+        self._log = OutputQueue("log file", self.rank_log, self._log_failed)
+        self._ending: Ending | None = None
+        self._question: Hashable = None
+        self.intake.is_served = True
+        self._thread = start_thread("dispatcher", self._run)
+
+    def end(self, ending: Ending) -> None:
+        self._ending = ending
+        self.intake.wake()
+
+    def join(self, ending: Ending) -> None:
+        while self._thread.is_alive() and ending.time_left() > -0.3:
+            self._thread.join(0.02)
+
+    def _run(self) -> None:
+        self.role.send(Hello(socket.gethostname(), os.getpid(), machine_id()))
+        self._round(0)
+        while self._ending is None:
+            self._round(TICK / 7 if self.pickup.is_urgent or self.clock.now < 0.5 else TICK)
+        ending = self._ending
+        while ending.may_wait_for_device() and (not ending.is_sealed or self.pickup.is_waiting):
+            self._round(_HURRIED)
+        self._round(0, force=True)
+        while ending.may_wait() and self.is_encoding():
+            self._round(_HURRIED, force=True)
+        self._round(0, force=True)
+        while not self.role.is_settled(self.clock.now) and ending.may_wait():
+            self._round(_HURRIED)
+        while ending.may_wait() and self.is_encoding():  # the other ranks' last media
+            self._round(_HURRIED)
+        self._round(0)
+        self._close(ending)
+
+    def _round(self, pause: float, *, force: bool = False) -> None:
+        self.intake.sleep(pause)
+        try:
+            now, count, flushed_at = (
+                self.clock.advance(),
+                self.recorder.count,
+                self.recorder.flushed_at,
+            )
+            self._send_windows(force)
+            self._drain()
+            question = self.role.advance(self.pickup.position(count, flushed_at), now)
+            if question and question != self._question:
+                self._question = question
+                start_thread("answer", self._say_whereabouts)
+            self._drain()
+            self.role.flush()
+        except Exception as error:  # a fault in distlog itself must not end the logging too
+            self.intake.alert("internal", internal_error(error), once=repr(type(error)))
+
+    def _send_windows(self, force: bool) -> None:
+        # A phase that is entered for each batch closes many windows of one row.
+        by_row: dict[Heading, list[Partial]] = {}
+        for heading, window in self.pickup.take(force=force):
+            by_row.setdefault(heading, []).append(window)
+        for heading, windows in by_row.items():
+            self.role.send_window(heading, partial.merge(windows))
+
+    def _drain(self) -> None:
+        for_log = []
+        for item in self.intake.take():
+            if isinstance(item, Message):
+                item = dataclasses.replace(item, rank=self.intake.rank)
+            if isinstance(item, Message | Alert):
+                for_log.append(item)
+            if not isinstance(item, Message) or LEVELS[item.level] >= LEVELS[self.least_level]:
+                self.role.send(item)
+        if for_log:
+            self._log.put(for_log)
+
+    def _say_whereabouts(self) -> None:
+        text = mask_text(stacks()).encode(errors="backslashreplace").decode()
+        collectives = tuple(recent_collectives(ANSWER_WITHIN * 0.75))
+        self.intake.put(Whereabouts(self.recorder.count, text, collectives))
+        self.intake.wake()
+
+    def _close(self, ending: Ending) -> None:
+        self.intake.is_served = False
+        if self.pickup.unfinished:
+            ending.losses.append(
+                f"the values in {self.pickup.unfinished} window(s) that the device had not finished"
+            )
+        losses = self.role.close(ending, self._drain) + ending.losses
+        if self.intake.dropped:
+            losses.append(f"{self.intake.dropped:,} media item(s) or message(s)")
+        if self.is_encoding():
+            losses.append("media that was still being encoded")
+        if losses:
+            text = f"rank {self.intake.rank} closed without delivering {'; '.join(losses)}"
+            self.stderr.say(text)
+            self._log.put([Message(self.recorder.count, 0, "warning", text, time.time())])
+        self._log.close()
+        self._log.join(max(ending.time_left(), 0.1))
+        self.stderr.close(min(max(ending.time_left(), 0.1), 1))
+
+    def _log_failed(self, output: OutputQueue, error: Exception) -> None:
+        if isinstance(error, OSError):
+            self.intake.disk_alert(self.rank_log.path.parent.parent, error)

@@ -1,1 +1,0 @@
-"""Diagnoses, as functions of plain data and a clock."""

@@ -1,1 +1,0 @@
-"""Where a rank's messages go: into the writer on this rank, or through the store to another."""

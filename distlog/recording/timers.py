@@ -1,0 +1,88 @@
+"""What `Logger.timer` and `Logger.iterate` return."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, Generic, Protocol, TypeVar
+
+from distlog.aggregate.partial import DATA_WAIT
+from distlog.device.clock import Mark
+from distlog.job.eager import eager
+from distlog.recording.recorder import Recorder
+from distlog.recording.window import Window
+
+T = TypeVar("T")
+
+
+class Recording(Protocol):
+    """What a timer needs of the Logger's runtime."""
+
+    lock: Any
+    recorder: Recorder
+
+    @property
+    def is_closed(self) -> bool: ...
+    def window(self) -> Window: ...
+
+
+class TimedBlock:
+    __slots__ = ("_host", "_name", "_runtime", "_start")
+
+    def __init__(self, runtime: Recording, name: str, host: bool) -> None:
+        self._runtime, self._name, self._host = runtime, name, host
+        self._start: Mark | None = None
+
+    @eager
+    def __enter__(self) -> None:
+        runtime = self._runtime
+        with runtime.lock:
+            window = runtime.window()
+            self._start = runtime.recorder.begin_timing(window, self._host)
+
+    @eager
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        runtime, start, self._start = self._runtime, self._start, None
+        with runtime.lock:
+            if start is not None and not runtime.is_closed:
+                runtime.recorder.end_timing(runtime.window(), self._name, start)
+
+
+class TimedLoader(Generic[T]):
+    """Works with `for` (again and again, if the loader does), with `next()` and with `len()`."""
+
+    def __init__(self, runtime: Recording, loader: Iterable[T]) -> None:
+        self._runtime = runtime
+        self.iterable = loader
+        self._running: Iterator[T] | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        running, self._running = self._running, None
+        return running or self._batches()
+
+    def __next__(self) -> T:
+        self._running = self._running or self._batches()
+        return next(self._running)
+
+    def __len__(self) -> int:
+        if not isinstance(self.iterable, Sized):
+            raise TypeError(f"a {type(self.iterable).__name__} has no len()")
+        return len(self.iterable)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _batches(self) -> Iterator[T]:
+        runtime = self._runtime
+        batches: Iterator[T] | None = None
+        while True:
+            with runtime.lock:
+                window = runtime.window()
+                start = runtime.recorder.begin_timing(window, True)
+            if batches is None:
+                batches = iter(self.iterable)  # starting the workers is part of the wait
+            # In a list, so that this frame does not keep the batch alive while the next loads.
+            held = list(itertools.islice(batches, 1))
+            with runtime.lock:
+                runtime.recorder.end_timing(runtime.window(), DATA_WAIT, start, bool(held))
+            if not held:
+                return
+            yield held.pop()

@@ -1,0 +1,74 @@
+"""What a new attempt needs from earlier ones. Only the end of metrics.jsonl is read."""
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from distlog.run import codec, manifest
+from distlog.run.records import Row
+
+_TOTALS = ("total/samples", "total/tokens", "total/flops")
+_SIGNS_OF_STEPS = {"time/step", "memory/peak_mib", *_TOTALS}
+
+
+class Earlier(NamedTuple):
+    """The last training row that a resume leaves visible: its step, its totals, and its share."""
+
+    has_attempts: bool = False
+    has_rows: bool = False
+    step: int = 0
+    totals: Mapping[str, float] = {}
+    last_amounts: Mapping[str, float] = {}
+    last_steps: int = 1
+
+
+def last_rows(directory: Path) -> list[Row]:
+    return list(itertools.islice(_newest_first(directory), 100))
+
+
+def before(directory: Path, start_step: int, attempt: int) -> Earlier:
+    """What attempts before this one left up to `start_step`."""
+    found: list[Row] = []
+    with contextlib.suppress(FileNotFoundError):
+        starts = {one["attempt"]: one["start_step"] for one in manifest.load(directory)["attempts"]}
+        found = list(itertools.islice(_visible(directory, starts, start_step, attempt), 2))
+    last, previous, *_ = *found, Row(0, {}), Row(0, {})
+    totals = {key: last.values[key] for key in _TOTALS if key in last.values}
+    if not previous.values.keys() >= totals.keys():
+        previous = Row(0, dict.fromkeys(totals, 0))
+    amounts = {key: total - previous.values[key] for key, total in totals.items()}
+    steps = max(last.step - previous.step, 1)
+    return Earlier(attempt > 0, bool(found), last.step, totals, amounts, steps)
+
+
+def _visible(directory: Path, starts: dict[int, int], limit: float, attempt: int) -> Iterator[Row]:
+    """Training rows, from the latest step back. A corrected row's later line comes first."""
+    trained_from = math.inf
+    for row in _newest_first(directory):
+        if row.attempt < attempt:
+            attempt, limit, trained_from = row.attempt, min(limit, trained_from), math.inf
+        start = starts.get(row.attempt, 0)
+        if row.phase is None and row.attempt == attempt and row.step > start:
+            trained_from = start
+            if row.step <= limit and not _SIGNS_OF_STEPS.isdisjoint(row.values):
+                limit = row.step - 1
+                yield row
+
+
+def _newest_first(directory: Path) -> Iterator[Row]:
+    with (directory / "metrics.jsonl").open("rb") as file:
+        end, rest = file.seek(0, os.SEEK_END), b""
+        while end:
+            start = file.seek(max(end - 2**18, 0))
+            lines = (file.read(end - start) + rest).splitlines()
+            end, rest = start, lines.pop(0) if start and lines else b""
+            for line in reversed(lines):
+                try:
+                    row = codec.parse_row(codec.parse_line(line))
+                except codec.MALFORMED:
+                    continue
+                yield row

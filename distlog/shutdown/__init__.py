@@ -1,0 +1,1 @@
+"""Closing every Logger however the process ends, without changing how it ends."""

@@ -1,0 +1,140 @@
+"""The hooks that close every live Logger, however the process ends."""
+
+import atexit
+import contextlib
+import multiprocessing.process
+import multiprocessing.util
+import os
+import signal
+import sys
+import time
+from types import TracebackType
+from typing import Protocol
+
+from distlog.job.notice import describe, notice
+from distlog.job.threads import start_thread
+from distlog.shutdown.ending import Ending
+from distlog.shutdown.signals import SignalWatch
+
+_MONITOR_ID = 4  # not one of those that Python reserves for debuggers, coverage and profilers
+
+
+class Closable(Protocol):
+    """What the process's ending needs of a Logger's runtime."""
+
+    def end_with_process(self, error: BaseException | None) -> None: ...
+    def finish_closing(self) -> None: ...
+    def end_by_signal(self, ending: Ending) -> None: ...
+    def flush_for_interrupt(self, where: str) -> None: ...
+    def after_fork(self, in_child: bool) -> None: ...
+
+
+_live: list[Closable] = []
+_hooked_pid: int | None = None
+
+
+def watch(runtime: Closable) -> None:
+    global _hooked_pid
+    if runtime not in _live:
+        _live.append(runtime)
+    if _hooked_pid == os.getpid():
+        return
+    _hooked_pid = os.getpid()
+    previous = sys.excepthook
+
+    def on_exception(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        try:
+            if not is_interactive():
+                _end_all(error)
+        finally:
+            previous(kind, error, trace)
+
+    sys.excepthook = on_exception
+    run_first_at_exit()
+    # Forked children of multiprocessing skip atexit.
+    multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
+    _watch_multiprocessing()
+
+
+def _watch_multiprocessing() -> None:
+    """Since Python 3.12, a child such as mp.spawn's drops its exception before exit hooks run.
+
+    So watch the lines of the one function that catches it, which slows no other code.
+    """
+    if sys.version_info >= (3, 12):
+        monitor, catcher = sys.monitoring, multiprocessing.process.BaseProcess._bootstrap.__code__
+
+        def on_line(*where: object) -> None:
+            if error := sys.exception():
+                _end_all(error)
+
+        with contextlib.suppress(ValueError):  # taken, perhaps by this process before it forked
+            monitor.use_tool_id(_MONITOR_ID, "distlog")
+            monitor.register_callback(_MONITOR_ID, monitor.events.LINE, on_line)
+            monitor.set_local_events(_MONITOR_ID, catcher, monitor.events.LINE)
+
+
+def forget(runtime: Closable) -> None:
+    with contextlib.suppress(ValueError):
+        _live.remove(runtime)
+    signals.release(runtime)
+
+
+def run_first_at_exit() -> None:
+    """Called again after a sink opens, since W&B's own exit hook would shut it down too early."""
+    atexit.register(_at_exit)
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect) or "ipykernel" in sys.modules
+
+
+def _at_exit() -> None:
+    # Another library's excepthook may not have called this one.
+    uncaught = None if is_interactive() else getattr(sys, "last_value", None)
+    _end_all(sys.exception() or uncaught)
+    signals.wait_if_dying()
+
+
+def _end_all(error: BaseException | None) -> None:
+    # All begin before any is waited for, so that several Loggers share one deadline.
+    runtimes = list(_live)
+    for runtime in runtimes:
+        try:
+            runtime.end_with_process(error)
+        except Exception as failure:
+            notice(f"could not close a Logger: {describe(failure)}")
+    for runtime in runtimes:
+        runtime.finish_closing()
+
+
+def _on_term(seconds: float) -> None:
+    # A thread each, and none is waited for past the deadline: the device may be what is stuck.
+    deadline = time.monotonic() + seconds + 0.2
+    threads = [
+        start_thread("ending", runtime.end_by_signal, Ending.by_signal(signal.SIGTERM, seconds))
+        for runtime in list(_live)
+    ]
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _on_unanswered_interrupt(where: str) -> None:
+    for runtime in list(_live):
+        start_thread("ending", runtime.flush_for_interrupt, where)
+
+
+def _after_fork_in_parent() -> None:
+    for runtime in list(_live):
+        runtime.after_fork(False)
+
+
+def _after_fork_in_child() -> None:
+    while _live:
+        _live.pop().after_fork(True)
+
+
+signals = SignalWatch(_on_term, _on_unanswered_interrupt)
+os.register_at_fork(after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

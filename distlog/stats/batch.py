@@ -1,0 +1,159 @@
+"""Recorded calls, and folding them into tables. Folding makes no device call."""
+
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from distlog.device.readback import Array, Fence, Readback, has_passed, readable
+from distlog.stats.groups import Groups
+from distlog.stats.tables import KINDS, Table
+
+
+class Form(enum.IntEnum):
+    """What the values of a lane's entries are."""
+
+    NUMBERS = enum.auto()  # a list, with one for each key
+    ROW = enum.auto()  # an array, with one for each key
+    SAMPLES = enum.auto()  # an array, for its one key
+    GROUPED = enum.auto()  # an array of samples, and one of their positions among the keys
+    SHRUNK = enum.auto()  # what the kind's `shrink` gave
+
+
+class LaneName(NamedTuple):
+    """What calls must have in common to be folded together."""
+
+    keys: tuple[str, ...]
+    op: str
+    form: Form
+    is_on_device: bool = False
+    options: Any = None
+    dtypes: Any = None
+
+
+class Lane:
+    """A `LaneName` that is hashed by identity, which costs the same for any number of keys."""
+
+    __slots__ = ("form", "is_on_device", "keys", "op", "options", "watched")
+
+    def __init__(self, name: LaneName, is_watched: Callable[[str], object] | None) -> None:
+        self.keys, self.op, self.form, self.is_on_device, self.options, _ = name
+        # The places of the keys that are followed step by step.
+        self.watched = _watched(self.keys, is_watched) if is_watched and self.op == "mean" else []
+
+
+@functools.lru_cache(maxsize=1024)
+def _watched(keys: tuple[str, ...], is_watched: Callable[[str], object]) -> list[int]:
+    return [place for place, key in enumerate(keys) if key[0] != "_" and is_watched(key)]
+
+
+# A call is one entry, (lane, values, weights), so an interrupt cannot leave half of it. The entry
+# (None, step, fence) ends a step, or with no step just puts a fence behind the entries before it.
+Entry: TypeAlias = tuple[Lane | None, Any, Any]
+
+
+class Batch:
+    """Calls in order, with the host memory that their device values arrive in."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.readback = Readback()
+        self.fences: list[Fence] = []
+
+    def mark(self, step: int | None) -> None:
+        fence = self.readback.fence() if self.readback.unfenced else ()
+        if fence:
+            self.fences.append(fence)
+        self.entries.append((None, step, fence))
+        self.readback.unfenced.clear()
+
+    def has_arrived(self) -> bool:
+        return not self.readback.unfenced and all(map(has_passed, reversed(self.fences)))
+
+    def steps(self) -> Iterator[tuple[int | None, list[Entry]]]:
+        """The entries up to each mark, less those that the device has not delivered."""
+        entries: list[Entry] = []
+        for entry in [*self.entries, (None, None, None)]:
+            if entry[0] is not None:
+                entries.append(entry)
+                continue
+            if entry[2] is None or (entry[2] and not has_passed(entry[2])):
+                entries = [call for call in entries if call[0] and not call[0].is_on_device]
+            yield entry[1], entries
+            entries = []
+
+
+def fold(entries: Sequence[Entry]) -> list[Table]:
+    """Tables that are yet to be merged."""
+    lanes: dict[Any, list[Entry]] = {}
+    for entry in entries:
+        lanes.setdefault(entry[0], []).append(entry)
+    runs = list(lanes.items())
+    ordered = [key for lane in lanes if KINDS[lane.op].is_ordered for key in lane.keys]
+    is_mixed = len(set(ordered)) < len(ordered)
+    if is_mixed:  # a key whose order matters was recorded in several ways
+        runs = [(lane, list(run)) for lane, run in itertools.groupby(entries, lambda e: e[0])]
+    tables = []
+    # Keys that were recorded one by one with the same weights are folded as one matrix.
+    matrices: dict[Any, tuple[list[str], list[Sequence[float]]]] = {}
+    with np.errstate(all="ignore"):
+        for lane, run in runs:
+            _, values, weights = zip(*run, strict=True)
+            if lane.form is not Form.NUMBERS:
+                tables.append(Table(lane.op, lane.keys, _fold(lane, values, weights)))
+                continue
+            keys, columns = matrices.setdefault((lane.op, weights), ([], []))
+            keys += lane.keys
+            columns += zip(*values, strict=True)
+            if is_mixed:
+                tables += _fold_numbers(matrices)
+        return tables + _fold_numbers(matrices)
+
+
+def _fold_numbers(matrices: dict[Any, tuple[list[str], list[Sequence[float]]]]) -> list[Table]:
+    tables = []
+    for (op, weights), (keys, columns) in matrices.items():
+        are_floats = set(map(type, itertools.chain.from_iterable(columns))) == {float}
+        samples = np.array(columns, float if are_floats else object).T
+        given = None
+        if weights.count(None) < len(weights):
+            listed = [1 if weight is None else weight for weight in weights]
+            given = np.array(listed, float if are_floats else object)
+        states = KINDS[op].fold(samples, given, None)[None]
+        if len(set(keys)) == len(keys):
+            tables.append(Table(op, tuple(keys), states))
+        else:
+            tables += [Table(op, (key,), states[:, [place]]) for place, key in enumerate(keys)]
+    matrices.clear()
+    return tables
+
+
+def _fold(lane: Lane, values: Sequence[Any], weights: Sequence[Any]) -> Array:
+    kind = KINDS[lane.op]
+    if lane.form is Form.SHRUNK:
+        arrived = ([readable(p) if type(p) is np.ndarray else p for p in one] for one in values)
+        return np.stack([kind.restore(shrunk, lane.options) for shrunk in arrived])
+    positions = None
+    if lane.form is Form.GROUPED:
+        values, by = zip(*values, strict=True)
+        positions = np.concatenate(by)
+    samples = readable(np.concatenate(values))
+    each = None
+    if weights[0] is not None:
+        are_arrays = type(weights[0]) is np.ndarray
+        each = readable(np.concatenate(weights)) if are_arrays else np.array(weights)
+    if positions is None:
+        return kind.fold(samples.reshape(-1, len(lane.keys)), each, lane.options)[None]
+    groups = Groups(_tensor(positions), len(lane.keys) - 1)
+    shrunk = kind.shrink(_tensor(samples), None if each is None else _tensor(each), groups)
+    return kind.restore(list(map(np.asarray, shrunk)), lane.options)[None]
+
+
+def _tensor(array: Array) -> torch.Tensor:
+    if array.dtype in (np.uint64, object):  # which torch cannot compute with
+        array = array.astype(np.int64 if array.dtype != object and array.max() < 2**63 else float)
+    return torch.from_numpy(array)

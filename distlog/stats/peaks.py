@@ -1,0 +1,57 @@
+"""Following watched keys step by step, where a window's mean would hide a spike."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distlog.stats.batch import Entry, Form, fold
+
+
+class Peak(NamedTuple):
+    """Of one key's means over single steps: the highest, and the first that was not finite."""
+
+    highest: float
+    step: int
+    broken_at: int | None
+    total: float  # over all those steps
+    weight: float
+
+
+class Peaks:
+    def __init__(self, earlier: "Peaks | None" = None) -> None:
+        self.by_key: dict[str, Peak] = dict(earlier.by_key) if earlier else {}
+        self._open: dict[str, tuple[float, float]] = dict(earlier._open) if earlier else {}
+
+    def add(self, entries: Sequence[Entry], step: int | None) -> None:
+        """Add to the step that has not ended yet, and end it if it has a number."""
+        for entry in entries:
+            lane, values, weight = entry
+            if lane is None or not lane.watched:
+                continue
+            if lane.form is Form.NUMBERS:
+                weight = 1 if weight is None else weight
+                lines = [(values[place] * weight, weight) for place in lane.watched]
+            else:
+                lines = fold([entry])[0].states[0, lane.watched].tolist()
+            for place, (total, weight) in zip(lane.watched, lines, strict=True):
+                if weight:
+                    so_far = self._open.get(lane.keys[place], (0, 0))
+                    self._open[lane.keys[place]] = so_far[0] + total, so_far[1] + weight
+        if self._open and step is not None:
+            self._end_step(step)
+
+    def _end_step(self, step: int) -> None:
+        for key, (total, weight) in self._open.items():
+            mean = total / weight
+            highest, at, broken_at, *sums = self.by_key.get(key) or (mean, step, None, 0, 0)
+            if broken_at is None and not math.isfinite(mean):
+                broken_at = step
+            if is_higher(mean, highest):
+                highest, at = mean, step
+            self.by_key[key] = Peak(highest, at, broken_at, sums[0] + total, sums[1] + weight)
+        self._open.clear()
+
+
+def is_higher(value: float, other: float) -> bool:
+    """NaN is the highest of all, so that it is never hidden."""
+    return value > other or (value != value and other == other)

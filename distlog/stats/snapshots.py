@@ -1,0 +1,116 @@
+"""From a caller's tensors to entries that no longer depend on them.
+
+A few samples are copied to the host as they are, and many are first made small where they are.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from distlog.device import streams
+from distlog.device.readback import Array, Readback, host_array
+from distlog.stats import samples
+from distlog.stats.batch import Form, LaneName
+from distlog.stats.groups import Groups
+from distlog.stats.samples import Checked
+from distlog.stats.tables import KINDS
+
+# Samples that are made small at once: the temporaries stay under 64 MiB, and on a CPU in its cache.
+DEVICE_CHUNK, HOST_CHUNK = 2**20, 2**18
+
+
+class Call(NamedTuple):
+    """One key's share of a call. Tensors have one shape, and `by` points into `keys`."""
+
+    keys: tuple[str, ...]
+    op: str
+    values: torch.Tensor
+    weights: Checked | None = None
+    by: torch.Tensor | None = None
+    options: Any = None
+
+
+class Snapshot(NamedTuple):
+    lane: LaneName
+    values: Any
+    weights: Any
+    size: int = 0  # in numbers
+
+
+def as_tensor(value: Checked) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    return torch.from_numpy(np.array(value, float if abs(value) >= 2**63 else None))
+
+
+def lined_up(
+    key: str, values: torch.Tensor, weight: Checked | None, by: torch.Tensor | None, names: int
+) -> tuple[Checked | None, torch.Tensor | None]:
+    """The weight and the positions, checked against the values and given their shape."""
+    shape, is_one_each = tuple(values.shape), values.numel() == 1
+    if names and by is None:
+        if shape[-1:] != (names,):
+            raise ValueError(
+                f"{key!r} has shape {shape}, but with no by= its last axis needs one entry for "
+                f"each of the {names:,} names"
+            )
+        is_one_each, is_few = values.numel() == names, values.numel() <= KINDS["sum"].most_raw
+        by = torch.arange(names, device="cpu" if is_few else values.device).expand(shape)
+    elif by is not None:
+        by = samples.fitted(by, shape, key, "by")
+    if isinstance(weight, torch.Tensor) and (weight.ndim or not is_one_each):
+        weight = samples.fitted(weight, shape, key, "weight")
+    elif weight is not None and not is_one_each:
+        raise samples.shape_error(key, shape, "weight", ())
+    elif weight is not None and names:
+        weight = as_tensor(weight).expand(shape)
+    if by is not None:
+        samples.check_positions(by, weight, names, repr(key))
+    return weight, by
+
+
+def take(call: Call, readback: Readback) -> Iterator[Snapshot]:
+    keys, op, values, weights, by, options = call
+    kind, count = KINDS[op], values.numel()
+    tensors = [t for t in (values, weights, by) if isinstance(t, torch.Tensor)]
+    on = list(map(streams.of, tensors))
+    shrinks = count > kind.most_raw and _can_shrink(tensors)
+    most = DEVICE_CHUNK if on[0] else HOST_CHUNK
+    for pieces in samples.chunks(tensors, most) if count else ():
+        own_weights = pieces[1] if isinstance(weights, torch.Tensor) else None
+        if shrinks:
+            groups = Groups() if by is None else Groups(pieces[-1], len(keys) - 1)
+            shrunk = [
+                _copy(p, on[0], readback) for p in kind.shrink(pieces[0], own_weights, groups)
+            ]
+            lane = LaneName(keys, op, Form.SHRUNK, any(on), options)
+            yield Snapshot(lane, shrunk, None, sum(getattr(part, "size", 8) for part in shrunk))
+            continue
+        copies = [_copy(piece, stream, readback) for piece, stream in zip(pieces, on, strict=True)]
+        form, dtypes = Form.SAMPLES if by is None else Form.GROUPED, [p.dtype for p in pieces]
+        yield Snapshot(
+            LaneName(keys, op, form, any(on), options, (type(weights), *dtypes)),
+            copies[0] if by is None else (copies[0], copies[-1]),
+            weights if own_weights is None else copies[1],
+            len(pieces) * pieces[0].numel(),
+        )
+
+
+def _can_shrink(tensors: Sequence[torch.Tensor]) -> bool:
+    first = tensors[0]
+    return streams.has_float64(first) and all(
+        tensor.device == first.device and tensor.dtype != torch.uint64 for tensor in tensors
+    )
+
+
+def _copy(part: Any, stream: streams.Stream | None, readback: Readback) -> Array | float:
+    if not isinstance(part, torch.Tensor):
+        return part  # type: ignore[no-any-return]
+    if part.is_meta:
+        return math.nan
+    if stream is not None:
+        return readback.copy(part, stream)
+    return host_array(part).flatten() if part.ndim else part.item()
