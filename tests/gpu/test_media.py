@@ -41,7 +41,7 @@ def test_a_call_takes_under_64_mib_result_and_all():
         call(log)
         peaks[name] = (torch.cuda.max_memory_allocated() - before) / 2**20
         torch.cuda.synchronize()
-        assert not log.intake.items
+        assert not log.intake.dropped
     assert all(1 < peak <= 64 for peak in peaks.values()), peaks
 
 

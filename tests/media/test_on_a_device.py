@@ -81,7 +81,7 @@ def test_a_call_takes_under_64_mib_result_and_all(name, fake_device, monkeypatch
     with Memory() as memory:
         call(log)
     assert 2**20 < memory.peak < 56 * 2**20  # the rest is for what kernels take unseen
-    assert sent and not log.intake.items
+    assert sent and not log.intake.dropped
 
 
 def test_an_item_that_is_too_large_is_dropped_before_any_conversion(tmp_path, fake_device):
