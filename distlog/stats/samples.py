@@ -118,9 +118,15 @@ def checked_names(given: Any, what: str) -> Sequence[Any]:
     return given if isinstance(given, range) else tuple(given)  # type: ignore[arg-type]
 
 
-@functools.lru_cache(maxsize=256)
 def named_keys(key: str, names: Sequence[Any]) -> tuple[str, ...]:
     """A key for each name, and a reserved one for positions past the end."""
+    try:
+        return _known_names(key, names)
+    except TypeError:  # perhaps only that a name cannot be hashed
+        return _named_keys(key, names)
+
+
+def _named_keys(key: str, names: Sequence[Any]) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str | numbers.Integral) or name == "":
             raise TypeError(f"{key!r}: the name {name!r} is neither a word nor an integer")
@@ -128,6 +134,9 @@ def named_keys(key: str, names: Sequence[Any]) -> tuple[str, ...]:
     if len(set(keys)) < len(keys):
         raise ValueError(f"{key!r}: names has repeats; give each position a name of its own")
     return (*keys, OUTSIDE + key)
+
+
+_known_names = functools.lru_cache(maxsize=256)(_named_keys)
 
 
 def key_as_given(key: str) -> str:

@@ -27,7 +27,7 @@ FORMS = {
     "number": lambda xs, ws: list(zip(xs, ws, strict=True)),
     "0-d": lambda xs, ws: [(torch.tensor(x), torch.tensor(w)) for x, w in zip(xs, ws, strict=True)],
     "array": lambda xs, ws: [(np.array(xs)[::-1][::-1], np.array(ws))],
-    "reduced": lambda xs, ws: [(torch.tensor(xs + [7] * 300), torch.tensor(ws + [0] * 300))],
+    "reduced": lambda xs, ws: [(torch.tensor(xs + [7] * 1100), torch.tensor(ws + [0] * 1100))],
 }
 
 
@@ -64,12 +64,12 @@ def test_weight_zero_hides_a_nan_and_nothing_else_does(form, op, expected):
 
 @pytest.mark.parametrize(
     "value",
-    [True, np.bool_(True), np.float16(1), np.ones(3, ">f4"), np.ones((2, 200), np.longdouble)]
-    + [np.broadcast_to(np.uint64(1), size) for size in (2, 500)]
+    [True, np.bool_(True), np.float16(1), np.ones(3, ">f4"), np.ones((2, 600), np.longdouble)]
+    + [np.broadcast_to(np.uint64(1), size) for size in (2, 1500)]
     + [torch.nn.Parameter(torch.ones(1, 1))]
     + [
         torch.ones(shape).to(dtype)
-        for shape in ((), (3,), (500,))
+        for shape in ((), (3,), (1500,))
         for dtype in (torch.bool, torch.int8, torch.uint16, torch.half, torch.float8_e4m3fn)
     ],
 )
@@ -85,7 +85,7 @@ def test_low_precision_never_accumulates_in_its_own_dtype():
     one = torch.ones((), dtype=torch.bfloat16)
     assert result(*[(one, None)] * 100_000) == 1
     assert result((one.expand(100_000), None), op="sum") == 100_000
-    assert result((torch.full((1000,), 60000, dtype=torch.half), None)) == 60000
+    assert result((torch.full((2000,), 60000, dtype=torch.half), None)) == 60000
 
 
 def test_integers_stay_exact_beside_floats_and_past_int64():
@@ -93,7 +93,7 @@ def test_integers_stay_exact_beside_floats_and_past_int64():
     for _ in range(2):
         means.update({"n": torch.tensor(2**24 + 1), "x": torch.tensor(0.5)}, op="sum")
     assert means.compute() == {"n": 2**25 + 2, "x": 1}
-    assert result((torch.full((1000,), 2**62 + 1), None), op="sum") == 1000 * (2**62 + 1)
+    assert result((torch.full((2000,), 2**62 + 1), None), op="sum") == 2000 * (2**62 + 1)
 
 
 def test_last_follows_call_order_across_kinds_of_call():
@@ -104,7 +104,7 @@ def test_last_follows_call_order_across_kinds_of_call():
     assert means.compute() == {"a": 1, "b": 3}
 
 
-@pytest.mark.parametrize("buffer", [torch.zeros(()), torch.zeros(4), torch.zeros(400), np.zeros(4)])
+@pytest.mark.parametrize("buffer", [torch.zeros(()), torch.zeros(4), torch.zeros(1400), np.zeros(4)])
 def test_values_and_weights_are_copied_at_the_call(buffer):
     means = StreamingMeans()
     for fill in (1, 2, 3):
