@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from distlog.job.checks import positive_number, whole_number
+from distlog.logger.arguments import schedule
 from distlog.logger.logger import Logger
-from distlog.logger.options import schedule
 from distlog.loop.evaluating import check_autocast, evaluating
 from distlog.loop.every import Every
 from distlog.media.batches import is_pil

@@ -16,7 +16,10 @@ from distlog.cli.demo import torchrun
 # Each part's number of ranks. With none, it runs as a plain process.
 PARTS = {
     "recording": 2,
+    "statistics": 2,
     "collectives": 2,
+    "rollcall": 0,
+    "reading": 0,
     "media": 0,
     "training": 2,
     "startup": 0,

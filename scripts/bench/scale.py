@@ -9,13 +9,13 @@ import time
 
 import torch
 import torch.distributed as dist
-
-import distlog
-from distlog.logger import wire
 from distlog.logger.recorder import Position
 from distlog.logger.routes import mailbox
 from distlog.logger.window import TIME, Name, Start
 from distlog.stats.stat import Stat
+
+import distlog
+from distlog.logger import wire
 from scripts.bench.turns import default_sinks, say
 
 KEYS = [f"group/metric{i}" for i in range(47)]

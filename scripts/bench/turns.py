@@ -10,6 +10,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 import distlog
+from distlog.job.threads import own_threads
 from distlog.sinks.formatting import seconds
 
 
@@ -48,6 +49,11 @@ def compare(work, results, *, faster=(), within=(), overhead=(), own="distlog"):
             low, middle, high = map(form.format, statistics.quantiles(ratios, n=4))
             peer = f"{name} ({seconds(statistics.median(results[name]))})"
             say(f"    {middle} ({low} to {high}) {words} {peer}")
+
+
+def threads_cpu():
+    """CPU seconds that distlog's live threads have used."""
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in own_threads())
 
 
 def say(text):

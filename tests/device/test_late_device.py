@@ -236,7 +236,9 @@ def test_a_phase_and_a_flushed_window_are_written_with_no_further_call(tmp_path,
 
 def test_the_allocators_figures_reach_the_row(tmp_path, fake_device, monkeypatch):
     figures = {"num_alloc_retries": 3}
-    figures |= {f"{n}_bytes": {"all": {"peak": mib << 20}} for n, mib in [("allocated", 5), ("reserved", 8)]}
+    figures |= {
+        f"{n}_bytes": {"all": {"peak": mib << 20}} for n, mib in [("allocated", 5), ("reserved", 8)]
+    }
     runtime = types.SimpleNamespace(memory_stats_as_nested_dict=lambda device: figures)
     monkeypatch.setattr(torch, "get_device_module", lambda device: runtime)
     monkeypatch.setattr(type(fake_device.stream), "device", torch.device("cuda", OWN_DEVICE))
@@ -244,7 +246,11 @@ def test_the_allocators_figures_reach_the_row(tmp_path, fake_device, monkeypatch
         log.step()
         fake_device.stream.run()
     row = distlog.read(tmp_path).rows[0].values
-    assert [row[f"memory/{key}"] for key in ("peak_mib", "reserved_mib", "alloc_retries")] == [5, 8, 3]
+    assert [row[f"memory/{key}"] for key in ("peak_mib", "reserved_mib", "alloc_retries")] == [
+        5,
+        8,
+        3,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -268,4 +274,8 @@ def test_a_value_that_could_not_be_read_later_raises_at_the_call(tmp_path, call)
             call(log)
         log.step()
     run = distlog.read(tmp_path)
-    assert (run.series("loss"), run.alerts, {"bad", "a", "b"} & set(run.keys)) == ({1: 1}, [], set())
+    assert (run.series("loss"), run.alerts, {"bad", "a", "b"} & set(run.keys)) == (
+        {1: 1},
+        [],
+        set(),
+    )

@@ -24,7 +24,12 @@ def on_a_device(dtype):
 @pytest.mark.parametrize("op", ["mean", "min", "last", "distribution"])
 def test_temporaries_stay_under_64_mib(dtype, op):
     values, by = on_a_device(dtype), on_a_device(torch.int32)
-    for weight in (None, on_a_device(torch.bool), on_a_device(torch.int64), on_a_device(torch.half)):
+    for weight in (
+        None,
+        on_a_device(torch.bool),
+        on_a_device(torch.int64),
+        on_a_device(torch.half),
+    ):
         accumulator = Accumulator(takes_meta=True)
         with MemoryLimit(64 * MIB) as memory:
             if op == "distribution":

@@ -31,7 +31,11 @@ def finished(*parts):
 def check(found, samples):
     ordered, (counts, edges, _) = sorted(samples), found.histograms["x"]
     values = {key.removeprefix("x/"): value for key, value in found.values.items()}
-    assert (values["count"], values["min"], values["max"]) == (len(ordered), ordered[0], ordered[-1])
+    assert (values["count"], values["min"], values["max"]) == (
+        len(ordered),
+        ordered[0],
+        ordered[-1],
+    )
     size = max(map(abs, ordered))
     assert values["mean"] == pytest.approx(math.fsum(ordered) / len(ordered), abs=1e-12 * size)
     assert values["std"] == pytest.approx(np.std(ordered), rel=1e-7, abs=1e-13 * size)
@@ -72,7 +76,9 @@ def test_figures_match_the_sorted_samples(shape, where, request, monkeypatch):
     check(found, torch.cat([few, many, masked[mask]]).double().tolist())
 
 
-@given(st.lists(st.lists(st.floats(-1e30, 1e30).map(np.float32), max_size=9), min_size=1).filter(any))
+@given(
+    st.lists(st.lists(st.floats(-1e30, 1e30).map(np.float32), max_size=9), min_size=1).filter(any)
+)
 def test_any_split_of_any_samples(parts):
     found = finished(*((np.array(part, np.float32), None) for part in parts))
     check(found, [float(value) for part in parts for value in part])
@@ -135,7 +141,7 @@ def test_through_a_logger_and_a_phases_means(tmp_path):
     ],
 )
 def test_a_bad_call_raises_and_changes_nothing(tmp_path, options, says):
-    with quiet(tmp_path) as log:
+    with quiet(tmp_path, watch=()) as log:
         log.scalar("loss", 1.0)
         with pytest.raises((TypeError, ValueError), match=says):
             log.distribution(**{"key": "x", "values": torch.ones(2), **options})

@@ -23,7 +23,7 @@ def by_hand(samples, op):
     values, total = [value for value, _ in counted], sum(v * w for v, w in counted)
     if op == "mean":
         return total / sum(weight for _, weight in counted)
-    return {"sum": total, "min": min(values), "max": max(values), "last": values[-1]}[op]
+    return +{"sum": total, "min": min(values), "max": max(values), "last": values[-1]}[op]
 
 
 def computed(value, **options):
@@ -42,13 +42,20 @@ def test_groups_match_a_loop(op, where, dtype, request, monkeypatch):
         request.getfixturevalue("fake_device").allows_waits = True
     torch.manual_seed(0)
     means, seen = StreamingMeans(), {}
-    for columns, weighs in [(1, None), (500, torch.bool), (3, torch.int64), (500, torch.float64)] * 2:
+    for columns, weighs in [
+        (1, None),
+        (500, torch.bool),
+        (3, torch.int64),
+        (500, torch.float64),
+    ] * 2:
         values = torch.randint(-(2**40), 2**40, (7, columns)).to(dtype)
         weights = weighs and torch.randint(3, (7, columns)).to(weighs)
         by = torch.randint(-2, 4, (7, 1))
         means.update({"x": values}, weight=weights, op=op, by=by, names=["a", "b", "c", 3, "none"])
         each = torch.ones_like(values) if weights is None else weights
-        for position, row, own in zip(by[:, 0].tolist(), values.tolist(), each.tolist(), strict=True):
+        for position, row, own in zip(
+            by[:, 0].tolist(), values.tolist(), each.tolist(), strict=True
+        ):
             seen.setdefault(position, []).extend(zip(row, own, strict=True))
     expected = {f"x/{name}": by_hand(seen[place], op) for place, name in enumerate("abc3")}
     assert means.compute() == pytest.approx(expected, rel=1e-12)

@@ -1,1 +1,0 @@
-from distlog.logger.arguments import schedule as schedule
