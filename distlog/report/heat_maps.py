@@ -108,7 +108,12 @@ def _heat_map(
     top = int(by_rank.argmax())
     # One rank, not a half of them that waits for it, nor the luckiest of thousands in the noise.
     spread = _typical(by_rank - np.median(by_rank)) if len(ranks) > 2 else 0
-    stands_out = by_rank[top] > max(notable, 8 * spread)
+    standing: list[float | None] | None = None
+    if by_rank[top] > max(notable, 8 * spread):
+        standing = [int(ranks[top]), float(np.nan_to_num(by_rank[top]))]
+    is_odd = np.isinf(grid)
+    if is_odd.any() and is_odd[is_odd.any(1).argmax()].sum() == 1:  # where a NaN began
+        standing = [int(ranks[is_odd.argmax() % len(ranks)]), None]
     scale = max(2 * notable, 8 * _typical(badness), abs(np.quantile(finite, [0.1, 0.9], 0)).max())
     before = steps[0] - (steps[1] - steps[0] if len(steps) > 1 else 1)
     cells = {
@@ -124,7 +129,7 @@ def _heat_map(
         "sign": sign,
         "scale": float(np.nan_to_num(scale)) or 1,
         "pooled": int(np.diff(bounds).max()),
-        "standsOut": [int(ranks[top]), float(np.nan_to_num(by_rank[top]))] if stands_out else None,
+        "standsOut": standing,
         "block": blocks.add(cells),
     }
 

@@ -38,6 +38,7 @@ def test_heat_maps_know_which_side_is_bad(tmp_path):
         "system/gpu_mhz": [1900, 1100, 1900, 1900],
         "system/ram_percent": [20, None, 90, None],
         "memory/peak_mib": [100, 101, 102, 103],
+        "loss": [1, 1, 1, "NaN"],
         "time/never": [None] * 4,
     }
     rows = [row(1, {"system/gpu_mhz_min_rank": 1})]
@@ -45,6 +46,7 @@ def test_heat_maps_know_which_side_is_bad(tmp_path):
     with np.errstate(all="ignore"):
         maps = heat_maps(history_of(distlog.read(run)), 1, Blocks())
     assert [(one["key"], one["standsOut"]) for one in maps] == [
+        ("loss", [3, None]),
         ("system/gpu_mhz", [1, 800]),
         ("system/ram_percent", [2, 70]),
         ("memory/peak_mib", None),

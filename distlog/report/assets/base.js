@@ -49,9 +49,9 @@ function amount(value, isTime) {
 }
 
 const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const palette = (place) => style("runs").split(" ")[place % 10];
+const palette = (place) => style("runs").split(/\s+/)[place % 20];
 const colour = (run) => palette(run.place);
-const isDashed = (run) => Math.floor(run.place / 10) % 2 === 1;
+const isDashed = (run) => Math.floor(run.place / 20) % 2 === 1;
 
 function swatch(color, dashed) {
   return make("span.swatch", { style: `color: ${color}; border-top-style: ${dashed ? "dotted" : "solid"}` });

@@ -45,8 +45,8 @@ function linesOf(run, toX, key, points, reach) {
   const alone = (list) => list.filter((_, i) => isFinite(i) && !isFinite(i - 1) && !isFinite(i + 1));
   const unreached = { steps: alone(points.steps), values: alone(points.values) }; // by any line
   if (unreached.steps.length && points.steps.length > 30) traces.push(lineTrace(run, toX, unreached, label, { mode: "markers" }));
-  if (points.worst && byId("worst").checked) {
-    const thin = { opacity: 0.55, line: { color: colour(run), width: 1, dash: "1px,2px" } };
+  if (points.worst && byId("worst").checked && !reach) {
+    const thin = { opacity: 0.35, line: { color: colour(run), width: 1 } };
     traces.unshift(lineTrace(run, toX, points.worst, `${label}, worst rank`, thin));
   }
   return traces;
@@ -88,6 +88,7 @@ function drawCurves(element, chart, remark) {
   const restarts = drawn.flatMap((run) => run.restarts.map((step) => [run, x.of(run)(step)]));
   fill(
     remark,
+    drawn.some((run) => lines[run.place].worst) && byId("worst").checked && !reach && "The faint line is the worst rank. ",
     drawn.length < having.length && `${count(having.length - drawn.length, "run")} without ${x.name} left out. `,
     byId("log").checked && values.some((value) => value <= 0) &&
       (isLog ? "Values up to 0 are off the log scale." : "No value is above 0, so the scale is linear."),
@@ -101,8 +102,8 @@ function drawCurves(element, chart, remark) {
       type: isLog ? "log" : "linear",
       uirevision: `${isLog}`,
       domain: [0, marks.length ? 0.92 : 1],
+      exponentformat: values.every((value) => Math.abs(value) >= 1 && Math.abs(value) < 1e15) ? "B" : "e",
       ...(chart.isTime && { ticksuffix: "s", exponentformat: "SI", minexponent: 1 }),
-      ...(chart.key.match(/^(total|rate)\//) && { exponentformat: "B" }),
     },
     yaxis2: { domain: [0.93, 1], range: [0, 1], visible: false, fixedrange: true },
     shapes: restarts.slice(0, 30).map(([run, at]) => ({

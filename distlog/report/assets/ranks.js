@@ -59,8 +59,9 @@ function heatMapCard(run, map, hosts) {
   if (map.standsOut) {
     const [rank, excess] = map.standsOut;
     const side = map.sign > 0 ? "above" : "below";
+    const how = ` is ${amount(excess, map.isTime)} ${side} the median rank, on average.`;
     const who = make("b", `Rank ${rank}${hosts[rank] ? ` on ${hosts[rank]}` : ""}`);
-    finding = make("p.warning", who, ` is ${amount(excess, map.isTime)} ${side} the median rank, on average.`);
+    finding = make("p.warning", who, excess === null ? " was the first not to be finite." : how);
   }
   return plotCard(map.key, finding, lazily(make("div.plot"), (element) => drawHeatMap(element, run, map, hosts)));
 }
