@@ -153,10 +153,13 @@ def _alerts(run: Run, ending: Outcome) -> Iterator[str]:
         return
     hidden = len(run.alerts) - _MOST_ALERTS
     yield "\nalerts" + (f" ({hidden:,} earlier ones are in events.jsonl)" if hidden > 0 else "")
+    shown = [cause.alert for cause in ending.causes if cause.alert]
+    if shown and shown[0].kind == "lost":  # then the other ranks' tracebacks are only its echo
+        shown += [one for one in history_of(run).alerts_of(ending.attempt) if one.kind == "crash"]
     for alert in run.alerts[-_MOST_ALERTS:]:
         first, _, rest = alert.message.rstrip().partition("\n")
         yield printable(
             f"{_when(alert.time)}, step {alert.step:,}, {one_line(alert.kind)}: {first}"
         )
-        if all(alert is not cause.alert for cause in ending.causes):
+        if alert not in shown:
             yield from _indented(rest, "events.jsonl")

@@ -68,11 +68,11 @@ def causes(run: Run, attempt: Attempt) -> list[Cause]:
     alerts = history.alerts_of(attempt)
     kinds = ("lost", "crash", "signal")
     first = next((alert for kind in kinds for alert in alerts if alert.kind == kind), None)
-    found = [_repeat(first)] if first else []
-    if first and first.kind == "lost":
-        stacks = (_fatal_error(run, attempt, rank) for rank in first.ranks[:_MOST_LOGS])
-        if stack := next(filter(None, stacks), None):
-            found = [Cause(found[0].line, f"{found[0].detail}\n{stack}".strip("\n"), first)]
+    found = (
+        []
+        if first is None
+        else [_lost(run, attempt, first) if first.kind == "lost" else _repeat(first)]
+    )
     if attempt.status == "killed":
         found.append(_writer_death(run, attempt))
     if stall := _last_stall(history, attempt) if found or attempt.status == "running" else None:
@@ -83,6 +83,15 @@ def causes(run: Run, attempt: Attempt) -> list[Cause]:
 def _repeat(alert: Alert) -> Cause:
     line, _, detail = alert.message.rstrip().partition("\n")
     return Cause(line, detail, alert)
+
+
+def _lost(run: Run, attempt: Attempt, alert: Alert) -> Cause:
+    """The alert's first sentence says who. The rest says where to look, which a stack replaces."""
+    line, _, advice = alert.message.partition(". ")
+    stacks = (_fatal_error(run, attempt, rank) for rank in alert.ranks[:_MOST_LOGS])
+    if fatal := next(filter(None, stacks), None):
+        return Cause(f"{line}: {fatal.line}", fatal.detail, alert)
+    return Cause(line, advice, alert)
 
 
 def _last_stall(history: History, attempt: Attempt) -> Alert | None:
@@ -101,12 +110,12 @@ def _writer_death(run: Run, attempt: Attempt) -> Cause:
     writer = attempt.writer
     who = f", rank {writer.rank} on {writer.host} (process {writer.pid})," if writer else ""
     line = f"the writer{who} died without closing, after step {history_of(run).reached(attempt):,}"
-    if writer and (stack := _fatal_error(run, attempt, writer.rank)):
-        return Cause(line, stack)
+    if writer and (fatal := _fatal_error(run, attempt, writer.rank)):
+        return Cause(f"{line}: {fatal.line}", fatal.detail)
     return Cause(line, _NO_TRACE)
 
 
-def _fatal_error(run: Run, attempt: Attempt, rank: int) -> str | None:
+def _fatal_error(run: Run, attempt: Attempt, rank: int) -> Cause | None:
     """What faulthandler wrote in that attempt's part of a rank's log, with one thread's stack."""
     name = f"logs/rank{rank}.log"
     later = [one for one in history_of(run).attempts if one.attempt > attempt.attempt]
@@ -120,7 +129,8 @@ def _fatal_error(run: Run, attempt: Attempt, rank: int) -> str | None:
     # With no current thread, the signal came from native code. The main thread is listed last.
     stacks = [block for block in blocks if block.startswith("Current thread")]
     stacks = stacks or [block for block in blocks if block.startswith(("Thread", "Stack"))]
-    return "\n".join([f"{words}{error}".strip() + f" (from {name})", *stacks[-1:]]).rstrip()
+    error = error.partition("\n")[0]
+    return Cause(error, "\n".join([f"{words.lstrip()}{error} (in {name})", *stacks[-1:]]).rstrip())
 
 
 def _end_of(directory: Path, name: str) -> str:

@@ -78,7 +78,13 @@ def axes(history: History) -> dict[str, Any]:
     lines = history.visible & (heads.phases == 0)
     lines = lines if lines.any() else history.visible
     order = np.flatnonzero(lines)[np.argsort(heads.steps[lines], kind="stable")]
-    elapsed = np.maximum.accumulate(np.maximum(heads.times[order] - first.started, 0))
+    # An attempt's clock goes on from the last row that it kept, so waits in a queue do not count.
+    times, attempts = heads.times[order], heads.attempts[order]
+    before = np.roll(times, 1)
+    started = {attempt.attempt: attempt.started for attempt in history.attempts}
+    for place in np.flatnonzero(np.diff(attempts, prepend=-1)):
+        before[place] = started.get(attempts.item(place), times[place])
+    elapsed = np.maximum.accumulate(np.maximum((times - before).cumsum(), 0))
     found = {"time": _anchors(heads.steps[order], elapsed, first.start_step)}
     for key in history.keys:
         if key.startswith("total/"):
@@ -91,6 +97,6 @@ def _anchors(steps: Ints, amounts: Floats, zero_step: int) -> dict[str, Any]:
     steps, amounts = steps[np.isfinite(amounts)], amounts[np.isfinite(amounts)]
     if not len(steps) or zero_step < steps[0]:
         steps, amounts = np.append(zero_step, steps), np.append(0, amounts)
-    jumps = np.argsort(np.diff(amounts))[-_ANCHORS // 4 :]  # such as the wait for a restart
+    jumps = np.argsort(np.diff(amounts))[-_ANCHORS // 4 :]  # such as a long checkpoint
     kept = np.unique(np.concatenate([evenly(len(steps), _ANCHORS), jumps, jumps + 1]))
     return {"steps": steps[kept], "values": amounts[kept]}

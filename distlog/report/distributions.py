@@ -64,7 +64,8 @@ def _shape(histogram: Histogram) -> dict[str, Any]:
     bounds, below = _shares_below(histogram)
     is_even = np.allclose(np.diff(bounds), bounds[1] - bounds[0], rtol=0.01, atol=0)
     if len(bounds) > 2 * _BINS or not is_even:
-        even = np.linspace(bounds[0], bounds[-1], _BINS + 1)
+        bins = min(round(2 * sum(histogram.counts) ** 0.5), _BINS)  # more would show only noise
+        even = np.linspace(bounds[0], bounds[-1], bins + 1)
         bounds, below = even, np.append(0, np.interp(even[1:], bounds, below))
     return {
         "step": histogram.step,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distlog.reading.columns import Floats, Ints
+from distlog.reading.columns import Floats, Ints, Mask
 from distlog.reading.history import History
 from distlog.reading.keys import is_automatic
 from distlog.report.blocks import Blocks
@@ -72,8 +72,12 @@ def heat_maps(history: History, runs: int, blocks: Blocks) -> list[dict[str, Any
     maps = []
     for key in sorted((key for key in by_key if by_key[key].lines), key=natural_key):
         steps, grid = by_key[key].pooled(ranks, columns, highest=key.endswith("_max"))
-        if not np.isnan(grid).all():
-            size = max(_typical(grid), step_time if key.startswith("time/") else 0)
+        if (~np.isnan(grid)).any(0).sum() > 1:
+            # In a phase, one rank often has a little more to do. Less than a step is not notable.
+            in_steps = (
+                1 if key.startswith("time/") else 1 / _NOTABLE if key.endswith("/time/total") else 0
+            )
+            size = max(_typical(grid), in_steps * step_time)
             maps.append(_heat_map(history, key, steps, ranks, grid, _NOTABLE * size, blocks))
     maps.sort(key=lambda one: (not one["standsOut"], not one["isTime"], is_automatic(one["key"])))
     return maps
@@ -103,18 +107,13 @@ def _heat_map(
     parts = np.split(np.where(np.isnan(badness), -np.inf, badness), bounds[1:-1], axis=1)
     worst = np.stack([part.argmax(1) for part in parts], 1) + bounds[:-1]
 
-    finite = np.where(np.isfinite(badness), badness, 0)
-    by_rank = finite.sum(0) / (~np.isnan(badness)).sum(0)
-    top = int(by_rank.argmax())
-    # One rank, not a half of them that waits for it, nor the luckiest of thousands in the noise.
-    spread = _typical(by_rank - np.median(by_rank)) if len(ranks) > 2 else 0
-    standing: list[float | None] | None = None
-    if by_rank[top] > max(notable, 8 * spread):
-        standing = [int(ranks[top]), float(np.nan_to_num(by_rank[top]))]
-    is_odd = np.isinf(grid)
-    if is_odd.any() and is_odd[is_odd.any(1).argmax()].sum() == 1:  # where a NaN began
-        standing = [int(ranks[is_odd.argmax() % len(ranks)]), None]
-    scale = max(2 * notable, 8 * _typical(badness), abs(np.quantile(finite, [0.1, 0.9], 0)).max())
+    finite = np.where(np.isfinite(badness), badness, np.nan)
+    # Each rank's median over each tenth of the run, so that a hiccup does not count.
+    tenths = np.split(finite, edges(len(steps), min(len(steps) // 3, 10))[1:-1])
+    lasting = np.nan_to_num(np.stack([finite_median(part.T) for part in tenths]))
+    noise = _typical(np.diff(grid - grid.mean(1, where=~np.isnan(grid))[:, None], axis=0))
+    scale = max(2 * notable, 8 * noise, abs(lasting).max())
+    standing = _standing_out(np.isinf(grid), lasting.max(0), max(notable / 2, 4 * noise))
     before = steps[0] - (steps[1] - steps[0] if len(steps) > 1 else 1)
     cells = {
         "edges": np.append(max(before, min(steps[0] - 1, 0)), steps),
@@ -129,9 +128,23 @@ def _heat_map(
         "sign": sign,
         "scale": float(np.nan_to_num(scale)) or 1,
         "pooled": int(np.diff(bounds).max()),
-        "standsOut": standing,
+        "standsOut": standing and [int(ranks[standing[0]]), standing[1]],
         "block": blocks.add(cells),
     }
+
+
+def _standing_out(is_odd: Mask, excess: Floats, least: float) -> tuple[int, float | None] | None:
+    """The place of the one rank where a NaN began, or of one far from the rest, and how far."""
+    first_odd = np.flatnonzero(is_odd[is_odd.any(1).argmax()])
+    if len(first_odd) == 1:
+        return first_odd.item(), None
+    # Among thousands of ranks, the unluckiest is far out by chance.
+    spread = _typical(excess - np.median(excess)) if len(excess) > 2 else 0
+    return (
+        (int(excess.argmax()), excess.max().item())
+        if excess.max() > max(least, 8 * spread)
+        else None
+    )
 
 
 def hosts_by_rank(history: History) -> list[str | None]:

@@ -23,6 +23,7 @@ MALFORMED = (
     ArithmeticError,
     RecursionError,
     msgspec.MsgspecError,
+    SystemError,  # msgspec 0.18, for an integer too large for a float
 )
 MEDIA_KINDS = ("image", "video", "audio")
 LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}

@@ -10,7 +10,8 @@ from scripts.bench.turns import compare, has, say, take_turns
 from tests.support.browser import CHROMIUM, OpenReport, chromium
 from tests.support.written_runs import attempt, row, write_run
 
-FLOOR = "<div id=p></div><script>{}</script><script>let isDrawing; Plotly.newPlot(p, [{{y: [1, 2]}}])</script>"
+FLOOR = """<meta charset=utf-8><div id=p></div><script>{}</script>
+<script>let isDrawing; Plotly.newPlot(p, [{{y: [1, 2]}}])</script>"""
 CASES = {
     "200,000 rows": {"rows": 200_000},
     "1,000 keys": {"keys": 1_000},
@@ -60,7 +61,7 @@ def main(scratch):
     from plotly.offline import get_plotlyjs
 
     floor, page = scratch / "floor.html", scratch / "report.html"
-    floor.write_text("<meta charset=utf-8>" + FLOOR.format(get_plotlyjs()), "utf-8")
+    floor.write_text(FLOOR.format(get_plotlyjs()), "utf-8")
     with chromium() as browser:
         for name, sizes in CASES.items():
             write_runs(scratch / name, **sizes)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from distlog.cli.main import main
@@ -70,19 +73,42 @@ def test_the_death_of_the_writer(tmp_path, show, endings, has_stack):
     assert ("SIGKILL" in output, "threading.py" in output) == (not has_stack, False)
 
 
+@pytest.mark.ranks
+def test_a_real_segfault_of_the_writer(tmp_path, show):
+    script = f"""
+import ctypes, resource, time, distlog
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+log = distlog.Logger({str(tmp_path)!r}, every=1, sinks=())
+log.scalar("loss", 1)
+log.step()
+while not (any(log.directory.glob("logs/*")) and distlog.read(log.directory).keys):
+    time.sleep(0.05)
+def bad_kernel():
+    ctypes.string_at(0)
+bad_kernel()
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode < 0
+    output = show(tmp_path)
+    assert ": killed\n" in output and "in bad_kernel" in output
+    assert "died without closing, after step 1: Segmentation fault" in output
+
+
 def test_a_lost_rank_is_the_cause_and_not_its_echoes(tmp_path, show):
     events = [
         alert("stall", 5, "an early stall"),
         alert("stall", 50, "nothing for 600 s", at=60),
         alert("signal", 50, "rank 0 got SIGTERM", at=61),
         alert("crash", 50, "rank 3 raised RuntimeError: connection reset", [3], at=62),
-        alert("lost", 50, "ranks 1-2 vanished", [1, 2], at=63),
+        alert("lost", 50, "ranks 1-2 vanished. Look in their logs", [1, 2], at=63),
     ]
     attempts = [attempt(0, status="terminated", **WRITER), attempt(1, 200, 210, **WRITER)]
     write_run(tmp_path, [row(50, {"loss": 1}, at=64)], attempts=attempts, events=events)
     write_log(tmp_path, 2, SEGFAULT, "")
     head = show(tmp_path).partition("\nkey ")[0]
-    assert "cause: ranks 1-2 vanished\n    Fatal Python error: Segmentation fault" in head
+    assert (
+        "cause: ranks 1-2 vanished: Segmentation fault\n    Fatal Python error: Segmentation fault"
+        in head
+    )
     assert "logs/rank2.log" in head and "also: nothing for 600 s" in head
     assert not any(echo in head for echo in ("SIGTERM", "reset", "early"))
 

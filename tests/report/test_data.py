@@ -53,6 +53,20 @@ def test_heat_maps_know_which_side_is_bad(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("size", [2, 8])
+def test_a_lasting_slowdown_is_named_and_neither_a_hiccup_nor_noise(tmp_path, size):
+    late, hiccup, noise = np.random.default_rng(0).normal(
+        1, [[[0.01]], [[0.01]], [[0.3]]], (3, 100, size)
+    )
+    late[80:, 1] += 0.5
+    hiccup[50, 1] += 50
+    keys = {"late": late.tolist(), "hiccup": hiccup.tolist(), "noise": noise.tolist()}
+    ranks = [row(s, {k: v[s] for k, v in keys.items()}, ranks=[*range(size)]) for s in range(100)]
+    maps = heat_maps(history_of(distlog.read(write_run(tmp_path, ranks=ranks))), 1, Blocks())
+    assert [one["standsOut"] for one in maps] == [[1, pytest.approx(0.5, abs=0.02)], None, None]
+    assert maps[0]["scale"] == pytest.approx(0.5, abs=0.02)
+
+
 ANY = st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from(
     ["NaN", "-Infinity", 10**400]
 )

@@ -1,5 +1,6 @@
 """The page, driven in a real browser."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -38,15 +39,16 @@ def report_of(browser, tmp_path):
 
 
 def test_a_sweep_opens_on_the_cause_and_compares_its_runs(tmp_path, report_of):
-    def rows(scale, steps, **more):
+    def rows(scale, steps, late=0, **more):
         return [
-            row(s, {"loss": scale * s, "total/tokens": 1000 * s}, at=2 * s, **more) for s in steps
+            row(s, {"loss": scale * s, "total/tokens": 1000 * s}, at=2 * s + late, **more)
+            for s in steps
         ]
 
-    resumed = [attempt(0, 0, 9, status="terminated"), attempt(1, 9, 20, start_step=2)]
+    resumed = [attempt(0, 0, 9, status="terminated"), attempt(1, 51, 60, start_step=2)]
     lines = (
         rows(2, [1, 2, 3])
-        + rows(3, [3, 4], attempt=1)
+        + rows(3, [3, 4], 50, attempt=1)
         + [row(4, {"val/loss": 7}, phase="val", attempt=1)]
     )
     write_run(tmp_path / "runs/a", lines, attempts=resumed, config={"lr": 0.1, "seed": 5})
@@ -71,16 +73,14 @@ def test_a_sweep_opens_on_the_cause_and_compares_its_runs(tmp_path, report_of):
         table.locator("tbody tr").first.inner_text().split()[:5]
         == "b crashed 2 0:01:40 3e-05".split()
     )
-    assert "down between attempts" not in report.text("#time") and "OSError" in report.text(
-        "#alerts"
-    )
+    assert "down between attempts" in report.text("#time") and "OSError" in report.text("#alerts")
 
     page.select_option("#axis", "total/tokens")
     assert report.line("val/loss", "a") == {4000: 7}
     assert "1 run without total/tokens left out" in report.card("curves", "loss").inner_text()
     page.select_option("#axis", "time")
     page.check("#log")
-    assert report.line("loss", "a") == {2: 2, 4: 4, 6: 9, 8: 12}
+    assert report.line("loss", "a") == {2: 2, 4: 4, 9: 9, 11: 12}
     assert (
         report.card("curves", "loss").locator(".plot").evaluate("p => p.layout.yaxis.type") == "log"
     )
@@ -127,10 +127,11 @@ def test_one_straggler_in_4096_ranks_is_named_and_has_the_only_bright_row(tmp_pa
         tmp_path / "run", [row(100, {"time/step": 0.2})], attempts=attempts, ranks=ranks
     )
     report = report_of(run, color_scheme="dark")
-    assert "Rank 2500 on n312 is 99" in report.card("ranks", "time/data").inner_text().replace(
-        "100.", "99"
+    named = re.search(
+        r"Rank 2500 on n312 is (.*) ms", report.card("ranks", "time/data").inner_text()
     )
-    assert "no rank is notably slower" in report.card("ranks", "time/forward").inner_text()
+    assert float(named[1]) == pytest.approx(100, abs=3)
+    assert "No rank stays slower" in report.card("ranks", "time/forward").inner_text()
     for key, expected in (("time/data", [2500 // 64]), ("time/forward", [])):
         [heat] = report.traces("ranks", key)
         assert np.flatnonzero(np.max(heat["z"], 1) > heat["zmax"] / 4).tolist() == expected

@@ -38,7 +38,7 @@ function linesOf(run, toX, key, points, reach) {
   const label = isSeveral ? run.name : key;
   const traces = [lineTrace(run, toX, points, label)];
   if (reach) {
-    Object.assign(traces[0], { opacity: 0.2, hoverinfo: "skip", hovertemplate: null });
+    Object.assign(traces[0], { opacity: 0.25 / Math.sqrt(shownRuns().length), hoverinfo: "skip", hovertemplate: null });
     traces.push(lineTrace(run, toX, smoothed(points.means ?? points, reach), `${label}, smoothed`));
   }
   const isFinite = (i) => Number.isFinite(points.values[i]);
@@ -82,6 +82,7 @@ function drawCurves(element, chart, remark) {
   const ends = drawn.flatMap((run) => [lines[run.place].steps[0], lines[run.place].steps.at(-1)]);
   const reach = (byId("smoothing").value / 100) ** 2 * 0.05 * (Math.max(...ends) - Math.min(...ends));
   const traces = drawn.flatMap((run) => linesOf(run, x.of(run), chart.key, lines[run.place], reach));
+  traces.sort((a, b) => (a.opacity ?? 1) - (b.opacity ?? 1)); // faint lines go behind
   const values = traces.flatMap((trace) => trace.y).filter((value) => value !== null);
   const isLog = byId("log").checked && values.some((value) => value > 0);
   const marks = drawn.flatMap((run) => marksOf(run, x.of(run), lines[run.place]));
@@ -100,6 +101,7 @@ function drawCurves(element, chart, remark) {
     xaxis: x.layout,
     yaxis: {
       type: isLog ? "log" : "linear",
+      minorloglabels: "complete",
       uirevision: `${isLog}`,
       domain: [0, marks.length ? 0.92 : 1],
       exponentformat: values.every((value) => Math.abs(value) >= 1 && Math.abs(value) < 1e15) ? "B" : "e",

@@ -109,7 +109,7 @@ function showRuns() {
     heading(isSeveral ? "Runs" : "Run", isSeveral && note("Click a heading to sort.")),
     make("div.card", runsTable()),
     shared.length > 0 &&
-      fold(isSeveral ? "Config that all share" : "Config", !isSeveral && shared.length <= 30, make("div.config", settings)),
+      fold(isSeveral ? "Shared config" : "Config", !isSeveral && shared.length <= 30, make("div.config", settings)),
     fold("Attempts", !isSeveral && runs[0].attempts.length > 1, attemptsTable()),
   );
 }

@@ -114,7 +114,7 @@ function xAxis() {
     const longest = Math.max(...runs.map((run) => run.axes.time.values.at(-1)));
     const units = [[86400, "days"], [3600, "hours"], [60, "minutes"], [1, "seconds"]];
     const [seconds, word] = units.find(([size]) => longest > 3 * size) ?? units[3];
-    [unit, layout.title.text] = [seconds, `${word} since the start`];
+    [unit, layout.title.text] = [seconds, `${word} of running`];
   } else layout.exponentformat = "B";
   return { name, layout, of: (run) => run.axes[name] && ((step) => interpolate(run.axes[name], step) / unit) };
 }

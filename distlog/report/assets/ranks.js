@@ -13,7 +13,7 @@ function rankTicks(rows, hosts, standsOut) {
   const special = places.findLast((row) => rows[row] <= standsOut);
   const isClear = (row) => special === undefined || Math.abs(row - special) > places.length / 16;
   const tickvals = some.filter((row, i) => i % Math.ceil(some.length / 12) === 0 && isClear(row));
-  const label = (rank) => (hosts[rank] ? `${plain(cut(hosts[rank], 18))} · ${rank}` : `rank ${rank}`);
+  const label = (rank) => (hosts[rank] ? `${plain(cut(hosts[rank].replace(/\.[a-z].*/i, ""), 20))} · ${rank}` : `rank ${rank}`);
   const ticktext = tickvals.map((row) => label(rows[row]));
   if (special === undefined) return { tickvals, ticktext };
   return { tickvals: [...tickvals, special], ticktext: [...ticktext, `<span style="color:${style("text")}"><b>${label(standsOut)}</b></span>`] };
@@ -55,11 +55,11 @@ function drawHeatMap(element, run, map, hosts) {
 }
 
 function heatMapCard(run, map, hosts) {
-  let finding = note(`On average, no rank is notably ${map.isTime ? "slower" : map.sign > 0 ? "higher" : "lower"} than the rest.`);
+  let finding = note(`No rank stays ${map.isTime ? "slower" : map.sign > 0 ? "higher" : "lower"} than the rest.`);
   if (map.standsOut) {
     const [rank, excess] = map.standsOut;
     const side = map.sign > 0 ? "above" : "below";
-    const how = ` is ${amount(excess, map.isTime)} ${side} the median rank, on average.`;
+    const how = ` is ${amount(excess, map.isTime)} ${side} the median rank, in its worst part of the run.`;
     const who = make("b", `Rank ${rank}${hosts[rank] ? ` on ${hosts[rank]}` : ""}`);
     finding = make("p.warning", who, excess === null ? " was the first not to be finite." : how);
   }

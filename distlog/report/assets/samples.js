@@ -13,7 +13,7 @@ function picture(src, alt, wanted) {
 }
 
 function player({ source, captions }, key) {
-  const room = (element) => [element.parentNode?.clientWidth ?? 0, 280];
+  const room = (element) => [element.parentNode?.clientWidth ?? 0, 340];
   let element;
   if (source.startsWith("data:image/")) {
     element = picture(source, key, () => room(element));
