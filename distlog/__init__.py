@@ -45,7 +45,7 @@ __all__ = [
 
 def _import_training() -> None:
     training = importlib.import_module("distlog._training")
-    globals().update({name: getattr(training, name) for name in training.__all__})
+    globals().update({name: getattr(training, name) for name in {*__all__} - {*globals()}})
 
 
 if TYPE_CHECKING:

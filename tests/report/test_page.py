@@ -104,6 +104,23 @@ def test_a_long_series_keeps_its_spikes_and_smooths_to_its_mean(tmp_path, report
     assert smooth == pytest.approx([values.mean()] * len(smooth), rel=0.1)
 
 
+def test_zoom_survives_enlarging_and_smoothing(tmp_path, report_of):
+    report = report_of(write_run(tmp_path / "run", [row(s, {"a": s, "b": s}) for s in range(100)]))
+    card = report.card("overview", "a")
+    area, plot = card.locator(".nsewdrag").first, card.locator(".plot")
+    box, mouse = area.bounding_box(), report.page.mouse
+    mouse.move(box["x"] + box["width"] / 4, box["y"] + 50)
+    mouse.down()
+    mouse.move(box["x"] + box["width"] / 2, box["y"] + 50, steps=3)
+    mouse.up()
+    report.settle()
+    card.get_by_label("Enlarge").click()
+    report.page.locator("#smoothing").fill("50")
+    report.settle()
+    assert area.bounding_box()["width"] > 1.5 * box["width"]
+    assert plot.evaluate("plot => plot.layout.xaxis.range") == pytest.approx([25, 50], abs=1)
+
+
 def test_of_a_thousand_keys_only_those_in_view_are_drawn(tmp_path, report_of):
     values = {f"group{n % 20}/key{n}": n for n in range(1000)}
     report = report_of(write_run(tmp_path / "run", [row(1, values), row(2, values)]))
@@ -146,7 +163,9 @@ def test_sliders_show_each_run_at_the_chosen_step(tmp_path, report_of):
             for s in steps
         ]
         bins = {"edges": [0, 1, 9], "non_finite": 0}
-        events += [event("histogram", s, key="w", counts=[s, 4 - s], **bins) for s in steps]
+        events += [
+            event("histogram", s, key="w", counts=[1000 * s, 1000 * (4 - s)], **bins) for s in steps
+        ]
         write_run(tmp_path / "runs" / name, events=events)
     report = report_of(tmp_path / "runs")
     card = report.card("samples", "note")
@@ -174,6 +193,8 @@ def test_a_released_run_plays_its_media(report_of):
     ):
         element = report.card("samples", f"val/{key}").locator(tag).element_handle()
         report.page.wait_for_function(f"element => element.{size} > 0", arg=element)
+    report.card("samples", "val/image").locator("img").click()
+    report.page.locator("dialog[open] img").wait_for()
 
 
 def test_the_media_budget_keeps_the_last_and_first_and_says_what_is_missing(tmp_path, report_of):

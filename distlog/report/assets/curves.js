@@ -131,7 +131,7 @@ function showCurves() {
       "details.group",
       { open: true, style: `--charts: ${charts.length}` },
       make("summary", name || "no prefix", " ", make("span.note", whole(charts.length))),
-      limited(make("div.cards"), charts, 6, curveCard),
+      limited(make("div.cards"), charts, 9, curveCard),
     );
   refill(
     byId("curves"),

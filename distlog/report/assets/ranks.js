@@ -88,6 +88,6 @@ function showRanks() {
       maps.length > 0 && note("A rank that is slow in one timer makes the others wait in a later one."),
       pooled > 1 && note(`Each row shows the worst of up to ${pooled} neighbouring ranks.`),
     ),
-    maps.length ? limited(make("div.cards.wide"), maps, 6, (map) => heatMapCard(run, map, hosts)) : note(absent),
+    maps.length ? limited(make("div.cards.wide"), maps, 12, (map) => heatMapCard(run, map, hosts)) : note(absent),
   );
 }
