@@ -17,7 +17,7 @@ from distlog.stats import samples
 from distlog.stats.batch import Batch, Form, Lane, LaneName, fold
 from distlog.stats.peaks import Peaks
 from distlog.stats.samples import LARGEST_INT, MAX_NAMES
-from distlog.stats.snapshots import Call, Snapshot, as_tensor, lined_up, take
+from distlog.stats.snapshots import Call, Snapshot, as_tensor, lined_up, take, take_again
 from distlog.stats.tables import OPS, Table, merge
 
 # Calls that may wait before they are folded; 64 numbers count as one more call.
@@ -72,16 +72,28 @@ class Accumulator:
         self._tally = Tally(list(tables), Peaks(), (Batch(),))
         self._room = CAPACITY
 
-    def add(self, key: str, value: Any, weight: Any, op: str) -> None:
+    def add(
+        self, key: str, value: Any, weight: Any, op: str, by: Any = None, names: Any = None
+    ) -> None:
         """One number is written out here, because that runs for every key at every step."""
+        if by is not None or names is not None:
+            if weight is None and type(value) is type(by) is _Tensor:
+                return self._add_pair(key, value, None, op, by, names)
+            return self._add_each({key: value}, weight, op, by, names)
         if weight is None or (type(weight) in _NUMBERS and 0 <= weight < LARGEST_INT):
-            if type(value) is _Tensor and not value.ndim and value.dtype in _PLAIN:
+            number = value
+            if type(value) is _Tensor and not value.ndim:
                 if (stream := streams.of(value)) is None:
-                    return self._add_numbers((key,), [value.item()], weight, op)
-                if not value.is_meta:
+                    number = value.item()
+                elif value.dtype in _PLAIN and not value.is_meta:
                     return self._add_row((key,), value, weight, op, stream)
-            elif type(value) is float:
-                return self._add_numbers((key,), [value], weight, op)
+            if type(number) is float or (number is not value and type(number) in _NUMBERS):
+                lane = self._lanes.get((key, op)) or self._single_lane(key, op)
+                self._tally.batches[-1].entries.append((lane, (number,), weight))
+                self._room -= 1
+                return None if self._room > 0 else self._use_room(0)
+        elif type(value) is type(weight) is _Tensor and weight.dtype == torch.bool:
+            return self._add_pair(key, value, weight, op)
         return self._add_each({key: value}, weight, op, None, None)
 
     def add_many(
@@ -89,6 +101,9 @@ class Accumulator:
     ) -> None:
         if type(values) is not dict and not isinstance(values, Mapping):
             raise TypeError(f"values is a {type(values).__name__}; pass a dict from key to value")
+        if len(values) == 1:
+            [(key, value)] = values.items()
+            return self.add(key, value, weight, op, by, names)
         is_plain = weight is None or (type(weight) in _NUMBERS and 0 <= weight < LARGEST_INT)
         if is_plain and by is None and names is None:
             items = list(values.values())
@@ -124,7 +139,7 @@ class Accumulator:
     def tally(self, *, fence: bool = True) -> Tally:
         """Everything so far. Never waits, and forgets nothing. Only the `fence` calls a device."""
         tables, peaks, batches = tally = self._tally
-        if not batches[-1].entries:
+        if not (batches[-1].entries or batches[-1].marks):
             return Tally(tables, peaks, batches[:-1])
         if fence and batches[-1].readback.unfenced:
             batches[-1].mark(None)
@@ -137,7 +152,7 @@ class Accumulator:
             raise RuntimeError("a value was on the meta device, so it has no data to compute with")
         batches = self.tally().batches
         for batch in batches:
-            for fence in reversed(batch.fences):
+            for _, _, fence in reversed(batch.marks):
                 wait_for(fence)
         self._tally = self._tally.folded(len(batches))
         return self._tally.tables
@@ -166,6 +181,36 @@ class Accumulator:
             (self._lanes.get(name) or self._quick_lane(name, Form.ROW), copy, weight)
         )
         self._use_room(1 + len(keys) // 64)
+
+    def _add_pair(
+        self, key: str, value: torch.Tensor, mask: Any, op: str, by: Any = None, names: Any = None
+    ) -> None:
+        """Samples with a mask or with positions. Once such a call has passed, few checks remain."""
+        other, name = mask if by is None else by, None
+        if type(names) is list:
+            names = tuple(names)
+        if value.shape == other.shape and other.is_cpu and streams.of(value) is None:
+            name = key, op, names, value.dtype, other.dtype, value.shape
+            try:
+                lane = self._lanes.get(name)
+                entry = lane and take_again(lane, value, other)
+            except (TypeError, RuntimeError):  # the full checks say what is wrong
+                name = entry = None
+            if entry:
+                self._tally.batches[-1].entries.append(entry)
+                self._room -= 1 if by is None else 1 + entry[1][1].size // 32
+                return None if self._room > 0 else self._use_room(0)
+        entries = self._tally.batches[-1].entries
+        before = len(entries)
+        self._add_each({key: value}, mask, op, by, names)
+        if name and len(entries) == before + 1 and {value.dtype, other.dtype} <= _PLAIN:
+            self._lanes[name] = entries[-1][0]
+        return None
+
+    def _single_lane(self, key: str, op: str) -> Lane:
+        name = (key,), op
+        lane = self._lanes[key, op] = self._lanes.get(name) or self._quick_lane(name, Form.NUMBERS)
+        return lane
 
     def _quick_lane(self, name: tuple[Any, ...], form: Form) -> Lane:
         given, op = name[:2]

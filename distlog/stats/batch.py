@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -51,9 +52,8 @@ def _watched(keys: tuple[str, ...], is_watched: Callable[[str], object]) -> list
     return [place for place, key in enumerate(keys) if key[0] != "_" and is_watched(key)]
 
 
-# A call is one entry, (lane, values, weights), so an interrupt cannot leave half of it. The entry
-# (None, step, fence) ends a step, or with no step just puts a fence behind the entries before it.
-Entry: TypeAlias = tuple[Lane | None, Any, Any]
+# A call is one entry, (lane, values, weights), so an interrupt cannot leave half of it.
+Entry: TypeAlias = tuple[Lane, Any, Any]
 
 
 class Batch:
@@ -62,36 +62,34 @@ class Batch:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.readback = Readback()
-        self.fences: list[Fence] = []
+        # How many entries there were when a step ended, that step, and a fence behind them.
+        self.marks: list[tuple[int, int | None, Fence]] = []
 
     def mark(self, step: int | None) -> None:
-        fence = self.readback.fence() if self.readback.unfenced else ()
-        if fence:
-            self.fences.append(fence)
-        self.entries.append((None, step, fence))
-        self.readback.unfenced.clear()
+        """With no step, it only puts a fence behind the entries."""
+        unfenced = self.readback.unfenced
+        self.marks.append((len(self.entries), step, self.readback.fence() if unfenced else ()))
+        unfenced.clear()
 
     def has_arrived(self) -> bool:
-        return not self.readback.unfenced and all(map(has_passed, reversed(self.fences)))
+        fences = (fence for _, _, fence in reversed(self.marks) if fence)
+        return not self.readback.unfenced and all(map(has_passed, fences))
 
     def steps(self) -> Iterator[tuple[int | None, list[Entry]]]:
         """The entries up to each mark, less those that the device has not delivered."""
-        entries: list[Entry] = []
-        for entry in [*self.entries, (None, None, None)]:
-            if entry[0] is not None:
-                entries.append(entry)
-                continue
-            if entry[2] is None or (entry[2] and not has_passed(entry[2])):
-                entries = [call for call in entries if call[0] and not call[0].is_on_device]
-            yield entry[1], entries
-            entries = []
+        start = 0
+        for end, step, fence in [*self.marks, (len(self.entries), None, None)]:
+            entries, start = self.entries[start:end], end
+            if fence is None or (fence and not has_passed(fence)):
+                entries = [entry for entry in entries if not entry[0].is_on_device]
+            yield step, entries
 
 
 def fold(entries: Sequence[Entry]) -> list[Table]:
     """Tables that are yet to be merged."""
-    lanes: dict[Any, list[Entry]] = {}
+    lanes: dict[Lane, list[Entry]] = defaultdict(list)
     for entry in entries:
-        lanes.setdefault(entry[0], []).append(entry)
+        lanes[entry[0]].append(entry)
     runs = list(lanes.items())
     ordered = [key for lane in lanes if KINDS[lane.op].is_ordered for key in lane.keys]
     is_mixed = len(set(ordered)) < len(ordered)
@@ -135,8 +133,8 @@ def _fold_numbers(matrices: dict[Any, tuple[list[str], list[Sequence[float]]]]) 
 def _fold(lane: Lane, values: Sequence[Any], weights: Sequence[Any]) -> Array:
     kind = KINDS[lane.op]
     if lane.form is Form.SHRUNK:
-        arrived = ([readable(p) if type(p) is np.ndarray else p for p in one] for one in values)
-        return np.stack([kind.restore(shrunk, lane.options) for shrunk in arrived])
+        parts = (readable(np.array(part)) for part in zip(*values, strict=True))
+        return kind.restore([part.reshape(len(values), -1) for part in parts], lane.options)
     positions = None
     if lane.form is Form.GROUPED:
         values, by = zip(*values, strict=True)
@@ -150,7 +148,7 @@ def _fold(lane: Lane, values: Sequence[Any], weights: Sequence[Any]) -> Array:
         return kind.fold(samples.reshape(-1, len(lane.keys)), each, lane.options)[None]
     groups = Groups(_tensor(positions), len(lane.keys) - 1)
     shrunk = kind.shrink(_tensor(samples), None if each is None else _tensor(each), groups)
-    return kind.restore(list(map(np.asarray, shrunk)), lane.options)[None]
+    return kind.restore([np.asarray(part)[None] for part in shrunk], lane.options)
 
 
 def _tensor(array: Array) -> torch.Tensor:

@@ -23,7 +23,7 @@ MOST_QUANTILES = 100
 _SHIFT, _HALF = 46, 2**17  # the buckets of negative numbers start at _HALF
 _INFINITE = 0x7FF << 6
 _FLOAT32 = slice((1023 - 149) << 6, (1023 + 128) << 6)  # all that narrower dtypes can reach
-_BINS = 32
+_BINS, _BLOCK = 32, 2**14  # a block of samples stays in the cache
 
 
 class _Sketch(NamedTuple):
@@ -52,7 +52,9 @@ class Distribution:
 
     def fold(self, samples: Array, weights: Array | None, options: Any) -> Array:
         values = samples[:, 0] if weights is None else samples[weights != 0, 0]
-        return self.restore(_shrink_on_host(values), options)
+        return self.restore(
+            [np.array([part]).reshape(1, -1) for part in _shrink_on_host(values)], options
+        )[0]
 
     def shrink(
         self, samples: torch.Tensor, weights: torch.Tensor | None, groups: Groups
@@ -78,16 +80,18 @@ class Distribution:
         moments = torch.stack([count, weight, mean, squares, low, high])
         return moments, counts.view(2, -1)[:, span], span.start
 
-    def restore(self, shrunk: Sequence[Any], options: Any) -> Array:
-        moments, dense, first = shrunk
-        count, weight, *rest = np.asarray(moments).tolist()
-        positive, negative = np.asarray(dense).reshape(2, -1)
-        above, below = np.flatnonzero(positive), np.flatnonzero(negative)[::-1]
-        zeros = count - positive.sum() - negative.sum()
-        buckets = np.concatenate([-(below + first), [0], above + first])
-        counts = np.concatenate([negative[below], [zeros], positive[above]]).astype(np.int64)
-        sketch = int(count), int(weight), *rest, buckets[counts > 0], counts[counts > 0], options
-        return _state([sketch])
+    def restore(self, shrunk: Sequence[Array], options: Any) -> Array:
+        sketches = []
+        for moments, dense, [first] in zip(*shrunk, strict=True):
+            count, weight, *rest = moments.tolist()
+            positive, negative = dense.reshape(2, -1)
+            above, below = np.flatnonzero(positive), np.flatnonzero(negative)[::-1]
+            buckets = np.concatenate([-(below + first), [0], above + first])
+            counts = np.concatenate([negative[below], [0], positive[above]]).astype(np.int64)
+            counts[len(below)] = count - counts.sum()  # the zeros
+            used = counts > 0
+            sketches.append((int(count), int(weight), *rest, buckets[used], counts[used], options))
+        return _state(sketches)[:, None]
 
     def merge(self, states: Array, ranks: Array | None) -> Array:
         by_key = states.transpose(1, 0, 2).tolist()
@@ -108,21 +112,23 @@ class Distribution:
         }
 
 
-def _shrink_on_host(samples: Array) -> Sequence[Any]:
-    """What `shrink` gives. Here the samples can be read, so only their own buckets are counted."""
-    values, weight = samples.astype(float), len(samples)
-    if weight and not np.isfinite([low := values.min(), high := values.max()]).all():
+def _shrink_on_host(values: Array) -> tuple[list[float], Array, int]:
+    """What `shrink` gives. Here the samples can be read, so none needs a mask."""
+    weight, span = len(values), slice(1, _INFINITE) if values.dtype == float else _FLOAT32
+    low, high = (float(values.min()), float(values.max())) if weight else (math.inf, -math.inf)
+    if weight and not (math.isfinite(low) and math.isfinite(high)):
         moments, *rest = _shrink_on_host(values[np.isfinite(values)])
         return [moments[0], weight, *moments[2:]], *rest
-    if not weight:
-        return [0, 0, 0, 0, math.inf, -math.inf], np.zeros(0, np.int64), 0
-    span = slice(1, _INFINITE) if samples.dtype == float else _FLOAT32
-    index = (values.view(np.uint64) >> np.uint64(_SHIFT)).view(np.int64)
-    counts = np.bincount(index, minlength=2 * _HALF).reshape(2, -1)[:, span]
-    mean = values.mean()
-    values -= mean
-    squares = np.square(values, out=values).sum()
-    return [weight, weight, mean, squares, low, high], counts.copy(), span.start
+    counts, squares = np.zeros(2 * _HALF, np.int64), 0.0
+    with np.errstate(all="ignore"):
+        mean = float(values.sum(dtype=float)) / max(weight, 1)
+        for start in range(0, weight, _BLOCK):
+            wide = values[start : start + _BLOCK].astype(float)
+            np.add.at(counts, (wide.view(np.uint64) >> np.uint64(_SHIFT)).view(np.int64), 1)
+            wide -= mean
+            squares += float(np.einsum("i,i->", wide, wide))
+    dense = counts.reshape(2, -1)[:, span].astype(np.int32)
+    return [weight, weight, mean, squares, low, high], dense, span.start
 
 
 def _state(sketches: Sequence[Sequence[Any]]) -> Array:

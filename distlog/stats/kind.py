@@ -41,8 +41,8 @@ class Kind(Protocol):
     ) -> Sequence[torch.Tensor | float]:
         """Make flat samples small on their own device, reading nothing back."""
 
-    def restore(self, shrunk: Sequence[Any], options: Any) -> Array:
-        """A state from what `shrink` gave, once it is on the host."""
+    def restore(self, shrunk: Sequence[Array], options: Any) -> Array:
+        """States (calls, keys, fields), from `shrink`'s results with a line for each call."""
 
     def merge(self, states: Array, ranks: Array | None) -> Array:
         """One state from (parts, keys, fields). `ranks` says where each part's keys came from."""

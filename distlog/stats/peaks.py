@@ -24,10 +24,8 @@ class Peaks:
 
     def add(self, entries: Sequence[Entry], step: int | None) -> None:
         """Add to the step that has not ended yet, and end it if it has a number."""
-        for entry in entries:
+        for entry in [entry for entry in entries if entry[0].watched]:
             lane, values, weight = entry
-            if lane is None or not lane.watched:
-                continue
             if lane.form is Form.NUMBERS:
                 weight = 1 if weight is None else weight
                 lines = [(values[place] * weight, weight) for place in lane.watched]

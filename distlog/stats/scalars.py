@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from distlog.device import streams
-from distlog.device.readback import Array
+from distlog.device.readback import Array, host_array, readable
 from distlog.stats.groups import Groups, neutral
 from distlog.stats.kind import Finished
 
@@ -42,8 +42,8 @@ def _exactly(numbers: Any) -> Array:
 
 
 def _state(totals: Array, weights: Any) -> Array:
-    state = np.empty((totals.size, 2), totals.dtype)
-    state[:, 0], state[:, 1] = totals, weights
+    state = np.empty((*totals.shape, 2), totals.dtype)
+    state[..., 0], state[..., 1] = totals, weights
     return state
 
 
@@ -66,9 +66,9 @@ class _OneNumber:
     def _of(self, samples: Array, weights: Array | None) -> Array:
         raise NotImplementedError
 
-    def restore(self, shrunk: Sequence[Any], options: Any) -> Array:
-        totals, weights = _exactly(shrunk[0]).reshape(-1), np.asarray(shrunk[1]).reshape(-1)
-        state = _state(totals, weights)
+    def restore(self, shrunk: Sequence[Array], options: Any) -> Array:
+        weights = shrunk[1]
+        state = _state(_exactly(shrunk[0]), weights)
         state[~np.isfinite(weights)] = math.nan, 1
         state[weights == 0] = 0
         return state
@@ -104,11 +104,11 @@ class Sum(_OneNumber):
         # int64 may have wrapped around. A float total is close enough to say how many times.
         return *whole, _total(samples, weights, groups, torch.float64)
 
-    def restore(self, shrunk: Sequence[Any], options: Any) -> Array:
+    def restore(self, shrunk: Sequence[Array], options: Any) -> Array:
         totals, weights, *rough = shrunk
         if rough and np.abs(rough[0]).max() >= 2.0**62:
-            laps = np.rint((rough[0] - np.asarray(totals, float)) / 2.0**64).astype(np.int64)
-            totals = _exactly(totals).reshape(-1) + _exactly(laps).reshape(-1) * 2**64
+            laps = np.rint((rough[0] - totals) / 2.0**64).astype(np.int64)
+            totals = _exactly(totals) + _exactly(laps) * 2**64
         return super().restore((totals, weights), options)
 
     def merge(self, states: Array, ranks: Array | None) -> Array:
@@ -129,13 +129,16 @@ def _total(
 
 def _weighted_on_host(samples: torch.Tensor, weights: torch.Tensor) -> tuple[float, float] | None:
     """Multiplying is much quicker than masking, but keeps a NaN of weight 0. Then it gives None."""
-    if weights.dtype == torch.bool:
-        weight: float = int(np.count_nonzero(weights.numpy()))
-        total = (samples * weights.view(torch.uint8)).sum(dtype=torch.float64).item()
-    else:
-        weights = weights.double()
-        total, weight = (samples * weights).sum().item(), weights.sum().item()
-    return (total, weight) if math.isfinite(total) else None
+    values, factors = readable(host_array(samples)), readable(host_array(weights))
+    with np.errstate(all="ignore"):
+        if factors.dtype == bool:
+            total, weight = (values * factors).sum(dtype=float), np.count_nonzero(factors)
+        else:
+            total, weight = (
+                np.multiply(values, factors, dtype=float).sum(),
+                factors.sum(dtype=float),
+            )
+    return (float(total), float(weight)) if math.isfinite(total) else None
 
 
 class Mean(Sum):

@@ -13,13 +13,12 @@ import torch
 from distlog.device import streams
 from distlog.device.readback import Array, Readback, host_array
 from distlog.stats import samples
-from distlog.stats.batch import Form, LaneName
+from distlog.stats.batch import Entry, Form, Lane, LaneName
 from distlog.stats.groups import Groups
 from distlog.stats.samples import Checked
 from distlog.stats.tables import KINDS
 
-# Samples that are made small at once: the temporaries stay under 64 MiB, and on a CPU in its cache.
-DEVICE_CHUNK, HOST_CHUNK = 2**20, 2**18
+CHUNK = 2**20  # samples that are made small at once, which keeps temporaries under 64 MiB
 
 
 class Call(NamedTuple):
@@ -78,25 +77,39 @@ def take(call: Call, readback: Readback) -> Iterator[Snapshot]:
     tensors = [t for t in (values, weights, by) if isinstance(t, torch.Tensor)]
     on = list(map(streams.of, tensors))
     shrinks = count > kind.most_raw and _can_shrink(tensors)
-    most = DEVICE_CHUNK if on[0] else HOST_CHUNK
-    for pieces in samples.chunks(tensors, most) if count else ():
+    for pieces in samples.chunks(tensors, CHUNK) if count else ():
         own_weights = pieces[1] if isinstance(weights, torch.Tensor) else None
+        dtypes = (type(weights), *(piece.dtype for piece in pieces))
         if shrinks:
             groups = Groups() if by is None else Groups(pieces[-1], len(keys) - 1)
             shrunk = [
                 _copy(p, on[0], readback) for p in kind.shrink(pieces[0], own_weights, groups)
             ]
-            lane = LaneName(keys, op, Form.SHRUNK, any(on), options)
-            yield Snapshot(lane, shrunk, None, sum(getattr(part, "size", 8) for part in shrunk))
+            lane = LaneName(keys, op, Form.SHRUNK, any(on), options, dtypes)
+            yield Snapshot(lane, shrunk, None, sum(getattr(part, "size", 1) for part in shrunk))
             continue
         copies = [_copy(piece, stream, readback) for piece, stream in zip(pieces, on, strict=True)]
-        form, dtypes = Form.SAMPLES if by is None else Form.GROUPED, [p.dtype for p in pieces]
+        form = Form.SAMPLES if by is None else Form.GROUPED
         yield Snapshot(
-            LaneName(keys, op, form, any(on), options, (type(weights), *dtypes)),
+            LaneName(keys, op, form, any(on), options, dtypes),
             copies[0] if by is None else (copies[0], copies[-1]),
             weights if own_weights is None else copies[1],
             len(pieces) * pieces[0].numel(),
         )
+
+
+def take_again(lane: Lane, values: torch.Tensor, other: torch.Tensor) -> Entry | None:
+    """`take`, for host tensors like those that made `lane`. `other` is their mask or positions."""
+    if values.requires_grad:
+        values = values.detach()
+    if lane.form is Form.GROUPED:
+        positions = other.numpy().flatten()
+        is_inside = positions[positions.argmax()] < len(lane.keys) - 1
+        return (lane, (host_array(values).flatten(), positions), None) if is_inside else None
+    if lane.form is Form.SHRUNK and len(lane.keys) == 1:
+        shrunk = KINDS[lane.op].shrink(values.reshape(-1), other.reshape(-1), Groups())
+        return lane, [_copy(part, None, None) for part in shrunk], None
+    return None
 
 
 def _can_shrink(tensors: Sequence[torch.Tensor]) -> bool:
@@ -106,11 +119,11 @@ def _can_shrink(tensors: Sequence[torch.Tensor]) -> bool:
     )
 
 
-def _copy(part: Any, stream: streams.Stream | None, readback: Readback) -> Array | float:
+def _copy(part: Any, stream: streams.Stream | None, readback: Readback | None) -> Array | float:
     if not isinstance(part, torch.Tensor):
         return part  # type: ignore[no-any-return]
     if part.is_meta:
         return math.nan
-    if stream is not None:
+    if stream and readback:
         return readback.copy(part, stream)
     return host_array(part).flatten() if part.ndim else part.item()

@@ -68,10 +68,8 @@ def launch_bound_step(scratch):
             f"    {statistics.mean(in_calls[records[name]]) / step:.2%} of the step is in its calls"
         )
     logged = sum(results["distlog"]) * STEPS
-    say(
-        f"  distlog's threads: {in_threads / wall:.2%} of a core, or {in_threads / logged:.2%} if all"
-    )
-    say("    their time is charged to the third of the turns that log")
+    say(f"  distlog's threads: {in_threads / wall:.2%} of a core throughout, which would be")
+    say(f"    {in_threads / logged:.2%} if it were all charged to the turns that log")
 
 
 def large_tensors(scratch):

@@ -61,8 +61,12 @@ def main(scratch):
 
     for name, width in (("small", 16), ("larger", 256)):
         model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(144)))
-        model(torch.ones(width)).sum().backward()
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
         grad_stats(f"grad_stats, 288 {name} parameters (width {width})", model)
+    model.zero_grad()
+    model(torch.ones(width)).sum().backward()  # through 144 layers, most gradients vanish
+    grad_stats("the same, with gradients that need float64", model)
 
 
 def grad_stats(work, model):

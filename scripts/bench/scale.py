@@ -7,20 +7,30 @@ import random
 import statistics
 import time
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from distlog.logger.recorder import Position
-from distlog.logger.routes import mailbox
-from distlog.logger.window import TIME, Name, Start
-from distlog.stats.stat import Stat
 
 import distlog
-from distlog.logger import wire
+from distlog.aggregate.partial import Heading, Position, Rule, WindowId
+from distlog.dispatch.partials import partial_of
+from distlog.stats.tables import Table
+from distlog.transport import mailbox, messages
 from scripts.bench.turns import default_sinks, say
 
-KEYS = [f"group/metric{i}" for i in range(47)]
+KEYS = ("loss", *(f"group/metric{i}" for i in range(46)))
 TIMES = ["time/data", "time/forward", "time/step"]
 WINDOWS = 7
+
+
+def window_of(rank, step):
+    """50 keys, and what a rank adds to them: its watched loss, its steps and its memory."""
+    states = np.stack([np.random.random(len(KEYS)), np.full(len(KEYS), 32.0)], 1)[None]
+    measures = {(Rule.TIME, key): (1 + random.random() / 100, 10) for key in TIMES}
+    measures[Rule.OWN, "loss"], measures[Rule.HIGHEST, "loss"] = (16, 32), (random.random(), step)
+    measures[Rule.STEPS, ""], measures[Rule.PEAK, "memory/peak_mib"] = (10, 0), (rank, 0)
+    window = partial_of(rank, [Table("mean", KEYS, states)], measures)
+    return messages.pack_window(Heading(WindowId(step)), window)
 
 
 def other_ranks(pipe):
@@ -31,16 +41,11 @@ def other_ranks(pipe):
         store, boxes = dist.PrefixStore(prefix, server), []
         store.wait([mailbox.WELCOME_KEY])
         for rank in range(1, size):
-            entries = [(key, Stat("mean", random.random(), 32)) for key in KEYS]
-            entries += [(key, Stat(TIME, 1 + random.random() / 100, 10)) for key in TIMES]
-            frames = (
-                mailbox.framed(wire.pack_window(Name(step, "", 0), Start(), entries))
-                if with_window
-                else []
-            )
+            frames = mailbox.framed(window_of(rank, step)) if with_window else []
             state = mailbox.CLOSED if with_window is None else mailbox.CURRENT
-            position, first = Position(step, calls=serial), step - len(frames)
-            boxes.append(mailbox.pack_box(rank.to_bytes(8), serial, state, position, first, frames))
+            position, first = Position(step, step, calls=serial), step - len(frames)
+            box = mailbox.Box(rank.to_bytes(8), state, position, first, frames)
+            boxes.append(mailbox.pack_box(serial, box))
         store.multi_set([mailbox.box_key(rank) for rank in range(1, size)], boxes)
         store.append(mailbox.LEFT_KEY, b"." * size * (with_window is None))
         pipe.send(None)
@@ -70,7 +75,7 @@ def measure(directory, size, pipe):
     with distlog.Logger(directory, every=1, sinks=[*default_sinks(), rows]) as log:
 
         def others(with_window):
-            pipe.send((log._session._prefix, size, log.global_step, with_window))
+            pipe.send((f"distlog/{log._runtime.prefix}", size, log.global_step, with_window))
             pipe.recv()
 
         def send_window():

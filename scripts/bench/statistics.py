@@ -35,7 +35,7 @@ def main(scratch):
     with distlog.Logger(scratch / "distribution", every=1, sinks=()) as log:
 
         def until_merged():
-            """CPU time, so that the background's folding and merging count, and its pauses do not."""
+            """CPU time, so that the background's work counts, and its pauses do not."""
             began = time.process_time()
             for _ in range(10):
                 log.distribution("x", samples)

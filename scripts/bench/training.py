@@ -1,16 +1,24 @@
 """What logging everything at every step costs a DDP loop."""
 
 import itertools
-import threading
 import time
 
 import torch
 
 import distlog
-from scripts.bench.turns import compare, default_sinks, has, make_fabric, repeated, say, take_turns
+from scripts.bench.turns import (
+    compare,
+    default_sinks,
+    has,
+    make_fabric,
+    repeated,
+    say,
+    take_turns,
+    threads_cpu,
+)
 
-KEYS = [f"key{i}" for i in range(20)]
-STEPS, WARM_UP, EVERY = 50, 20, 10
+KEYS = ["loss", *(f"key{i}" for i in range(19))]  # the loss is watched
+ROUNDS, STEPS, WARM_UP, EVERY = 31, 100, 30, 10
 
 
 class Loop:
@@ -38,12 +46,7 @@ def timed(step):
     return repeated(step, STEPS)()
 
 
-def threads_cpu():
-    own = [thread for thread in threading.enumerate() if thread.name.startswith("distlog-")]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in own)
-
-
-def with_distlog(loop, directory, shares):
+def with_distlog(loop, directory, costs):
     """A new Logger for each turn, so that none of its threads runs in the others' turns."""
     in_calls, rows = 0, len(loop.batch)
 
@@ -67,7 +70,34 @@ def with_distlog(loop, directory, shares):
         repeated(step, WARM_UP)()
         in_calls, before = 0, threads_cpu()
         per_step = repeated(step, STEPS)()
-        shares.append([cpu / (per_step * STEPS) for cpu in (in_calls, threads_cpu() - before)])
+        costs.append([in_calls / STEPS, (threads_cpu() - before) / STEPS, per_step])
+    return per_step
+
+
+def with_floor(loop, costs):
+    """The least that any logger must do: copy the values, and read a clock for each timer."""
+    in_calls = 0
+
+    def step():
+        nonlocal in_calls
+        times = [time.thread_time()]
+        time.perf_counter()
+        times.append(time.thread_time())
+        loss, values = loop.forward()
+        times.append(time.thread_time())
+        time.perf_counter(), time.perf_counter()
+        times.append(time.thread_time())
+        loop.backward(loss)
+        times.append(time.thread_time())
+        time.perf_counter()
+        torch.stack(list(values.values()))
+        times.append(time.thread_time())
+        in_calls += sum(times[1::2]) - sum(times[::2])
+
+    repeated(step, WARM_UP)()
+    in_calls = 0
+    per_step = repeated(step, STEPS)()
+    costs.append(in_calls / STEPS)
     return per_step
 
 
@@ -98,14 +128,17 @@ def with_fabric(loop, directory):
 
 
 def main(scratch):
-    loop, shares, turns = Loop(), [], itertools.count()
+    loop, costs, floors, turns = Loop(), [], [], itertools.count()
     plain = {"no logging": lambda: timed(lambda: loop.backward(loop.forward()[0]))}
-    ours = {"distlog": lambda: with_distlog(loop, scratch / str(next(turns)), shares)}
-    results = take_turns(plain | ours, rounds=101)  # turns differ by more than logging costs
+    ours = {"distlog": lambda: with_distlog(loop, scratch / str(next(turns)), costs)}
+    floor = {"the floor": lambda: with_floor(loop, floors)}
+    results = take_turns(plain | ours | floor, ROUNDS)  # turns differ by more than logging costs
     compare("a DDP step with 20 scalars and two timers", results, overhead=["no logging"])
-    medians = torch.tensor(shares[1:]).median(0, keepdim=True).values
-    for rank, (calls, threads) in enumerate(distlog.gather(medians).tolist()):
+    shares = torch.tensor([[calls / step, threads / step] for calls, threads, step in costs[1:]])
+    for rank, (calls, threads) in enumerate(distlog.gather(shares.median(0, True).values).tolist()):
         say(f"    rank {rank}'s CPU over the step: {calls:.2%} in calls, {threads:.2%} in threads")
+    cpu = {"distlog": [calls + threads for calls, threads, _ in costs[1:]], "the floor": floors[1:]}
+    compare("the writer's CPU for that step, in calls and threads", cpu, within=["the floor"])
     if has("lightning_fabric", "torchmetrics"):
         peer = "Fabric, torchmetrics and TensorBoard"
         results = take_turns(plain | {peer: with_fabric(loop, scratch / "peer")}, rounds=11)

@@ -104,7 +104,9 @@ def test_last_follows_call_order_across_kinds_of_call():
     assert means.compute() == {"a": 1, "b": 3}
 
 
-@pytest.mark.parametrize("buffer", [torch.zeros(()), torch.zeros(4), torch.zeros(1400), np.zeros(4)])
+@pytest.mark.parametrize(
+    "buffer", [torch.zeros(()), torch.zeros(4), torch.zeros(1400), np.zeros(4)]
+)
 def test_values_and_weights_are_copied_at_the_call(buffer):
     means = StreamingMeans()
     for fill in (1, 2, 3):

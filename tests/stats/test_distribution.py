@@ -66,7 +66,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("where", ["host", "device"])
 def test_figures_match_the_sorted_samples(shape, where, request, monkeypatch):
-    monkeypatch.setattr(snapshots, "DEVICE_CHUNK", 6000)
+    monkeypatch.setattr(snapshots, "CHUNK", 6000)
     if where == "device":
         request.getfixturevalue("fake_device").allows_waits = True
     torch.manual_seed(0)

@@ -36,8 +36,7 @@ def computed(value, **options):
 @pytest.mark.parametrize("where", ["host", "device"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
 def test_groups_match_a_loop(op, where, dtype, request, monkeypatch):
-    monkeypatch.setattr(snapshots, "DEVICE_CHUNK", 1500)
-    monkeypatch.setattr(snapshots, "HOST_CHUNK", 1500)
+    monkeypatch.setattr(snapshots, "CHUNK", 1500)
     if where == "device":
         request.getfixturevalue("fake_device").allows_waits = True
     torch.manual_seed(0)
