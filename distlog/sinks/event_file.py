@@ -21,6 +21,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
+from distlog.job.checks import MAX_KEYS
 from distlog.run.appender import Appender
 from distlog.run.config import flatten
 from distlog.run.records import Alert, Histogram, Media, Record, Row, Table, Text
@@ -37,6 +38,7 @@ class EventFile:
         header = _framed(Event(wall_time=time.time(), file_version="brain.Event:2"))
         self._appender = Appender(path, header)
         self._alerts: list[Alert] = []
+        self._latest: dict[str, tuple[int, int]] = {}  # each key's step, and its items at that step
 
     def flush(self) -> None:
         self._appender.flush()
@@ -59,13 +61,15 @@ class EventFile:
             for key, value in record.values.items():
                 add(tag=key, simple_value=float(value))
         elif isinstance(record, Media):
-            _fill_media(add(tag=record.key), record)
+            _fill_media(add(tag=(tag := self._tag(record))), record)
+            if record.captions:
+                _fill_text(add(tag=f"{tag}/captions"), "\n".join(record.captions))
         elif isinstance(record, Histogram):
             _fill_histogram(add(tag=record.key).histo, record)
         elif isinstance(record, Text):
-            _fill_text(add(tag=record.key), record.text)
+            _fill_text(add(tag=self._tag(record)), record.text)
         elif isinstance(record, Table):
-            _fill_table(add(tag=record.key), record)
+            _fill_table(add(tag=self._tag(record)), record)
         elif isinstance(record, Alert):
             # A point replaces its tag's points from that step on, so alerts never go backwards,
             # and each repeats the earlier ones of its step.
@@ -76,6 +80,15 @@ class EventFile:
             text = "\n".join(f"{alert.kind}: {alert.message}" for alert in self._alerts)
             _fill_text(add(tag="distlog/alerts"), text)
         self._appender.add(_framed(event))
+
+    def _tag(self, item: Media | Text | Table) -> str:
+        """TensorBoard shows one item for each tag and step, so further ones get their own tags."""
+        step, count = self._latest.pop(item.key, (None, 0))
+        count = count + 1 if step == item.step else 1
+        self._latest[item.key] = item.step, count
+        if len(self._latest) > MAX_KEYS:
+            del self._latest[next(iter(self._latest))]
+        return item.key if count == 1 else f"{item.key}/{count}"
 
 
 def _framed(event: Any) -> bytes:

@@ -80,3 +80,14 @@ def test_without_the_fast_checksum(tmp_path, monkeypatch):
             train(log, 2)
     importlib.reload(event_file)
     assert len(tensorboard_events(tmp_path / "elsewhere").Scalars("loss")) == 2
+
+
+def test_several_items_at_one_step_and_their_captions_all_show(tmp_path):
+    with quiet(tmp_path, sinks="tensorboard") as log:
+        for step in (1, 2):
+            clips, captions = torch.zeros(2, 1, 80), ["第一", "*second*"]
+            log.audio("speech", clips, sample_rate=8000, captions=captions, step=step)
+    events = tensorboard_events(tmp_path / "tensorboard")
+    for tag, caption in zip(("speech", "speech/2"), captions, strict=True):
+        assert [clip.step for clip in events.Audio(tag)] == [1, 2]
+        assert caption in events.Tensors(f"{tag}/captions")[1].tensor_proto.string_val[0].decode()
