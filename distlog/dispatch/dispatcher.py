@@ -1,10 +1,11 @@
 """The thread that takes everything a rank records to its role."""
 
+import contextlib
 import dataclasses
 import os
 import socket
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 from distlog.aggregate import partial
 from distlog.aggregate.health.stalls import ANSWER_WITHIN, Whereabouts
@@ -81,21 +82,25 @@ class Dispatcher:
 
     def _round(self, pause: float, *, force: bool = False) -> None:
         self.intake.sleep(pause)
-        try:
-            now, count, flushed_at = (
-                self.clock.advance(),
-                self.recorder.count,
-                self.recorder.flushed_at,
-            )
+        with self._guarded():
+            now = self.clock.advance()
+            count, flushed_at = self.recorder.count, self.recorder.flushed_at
             self._send_windows(force)
             self._drain()
             question = self.role.advance(self.pickup.position(count, flushed_at), now)
             if question and question != self._question:
                 self._question = question
                 start_thread("answer", self._say_whereabouts)
+        with self._guarded():  # apart, so that the alert gets out if the fault comes every round
             self._drain()
             self.role.flush()
-        except Exception as error:  # a fault in distlog itself must not end the logging too
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A fault in distlog itself must not end the logging too."""
+        try:
+            yield
+        except Exception as error:
             self.intake.alert("internal", internal_error(error), once=repr(type(error)))
 
     def _send_windows(self, force: bool) -> None:
@@ -104,7 +109,8 @@ class Dispatcher:
         for heading, window in self.pickup.take(force=force):
             by_row.setdefault(heading, []).append(window)
         for heading, windows in by_row.items():
-            self.role.send_window(heading, partial.merge(windows))
+            with self._guarded():
+                self.role.send_window(heading, partial.merge(windows))
 
     def _drain(self) -> None:
         for_log = []
@@ -130,7 +136,10 @@ class Dispatcher:
             ending.losses.append(
                 f"the values in {self.pickup.unfinished} window(s) that the device had not finished"
             )
-        losses = self.role.close(ending, self._drain) + ending.losses
+        try:
+            losses = self.role.close(ending, self._drain) + ending.losses
+        except Exception as error:
+            losses = [*ending.losses, f"its last records: {internal_error(error)}"]
         if self.intake.dropped:
             losses.append(f"{self.intake.dropped:,} media item(s) or message(s)")
         if self.is_encoding():

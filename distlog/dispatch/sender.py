@@ -30,9 +30,7 @@ class Sender:
         self._idle_after = min((options.stall_after or math.inf) / 2, 30)
         self._position, self._active = Position(), 0.0
         self._closing = self._has_skipped = False
-        self._logged: list[
-            float
-        ] = []  # for each window in the log, the receipt that would cover it
+        self._logged: list[int] = []  # for each window in the log, the receipt that would cover it
         self._never_sent = 0
         outbox.link.start()
 

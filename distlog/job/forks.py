@@ -8,13 +8,14 @@ places that distlog cannot know, so a fork waits until none of distlog's threads
 import _imp
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
 
-from distlog.job.threads import own_threads
+from distlog.job.threads import own_threads, start_thread
 
 # An import that hangs, as on a dead network disk, must not hang the fork too.
 _LONGEST_WAIT = 30.0
@@ -52,6 +53,23 @@ def _before_fork() -> None:
     """Returns holding Python's import lock, so that no import can begin until the fork is over."""
     deadline = time.monotonic() + _LONGEST_WAIT
     _imp.acquire_lock()
+    try:
+        _wait_until_safe(deadline)
+    except KeyboardInterrupt:  # Python drops what a fork's hooks raise
+        try:
+            _wait_until_safe(deadline)
+        finally:
+            start_thread("interrupt", _interrupt_after_fork)
+
+
+def _interrupt_after_fork() -> None:
+    _imp.acquire_lock()
+    _imp.release_lock()
+    time.sleep(0.1)  # for the other hooks
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def _wait_until_safe(deadline: float) -> None:
     while not _is_safe() and time.monotonic() < deadline:
         _imp.release_lock()
         try:

@@ -33,7 +33,7 @@ from distlog.recording.intake import Intake
 from distlog.recording.recorder import Recorder
 from distlog.recording.window import Window
 from distlog.run.codec import LEVELS
-from distlog.run.records import Message
+from distlog.run.records import Alert, Message
 from distlog.run.secrets import mask_text
 from distlog.shutdown import endings
 from distlog.shutdown.ending import Ending
@@ -76,7 +76,8 @@ class Runtime:
             self.recorder.resume_at(start)
         self.ranks: tuple[int, ...] = ()  # that take part; empty where this process sends nothing
         self._needs_attention = True
-        self._is_copy, self._has_copies = is_copy, False
+        self._is_copy, self._has_copies, self._close_was_called = is_copy, False, False
+        self._inherits_group = False
         self._background: Background | None = None
         self._ending: Ending | None = None
         self._finder: StoreFinder | None = None
@@ -86,8 +87,9 @@ class Runtime:
 
     @property
     def is_closed(self) -> bool:
-        # After SIGTERM other threads run on for a moment, and must not fail meanwhile.
-        return self._ending is not None and self._ending.status != "terminated"
+        # While the process ends, other threads and exit hooks run on, and must not fail.
+        ending = self._ending
+        return ending is not None and self._close_was_called and ending.status != "terminated"
 
     def window(self, starts_clock: bool = True) -> Window:
         """The calling thread's open window, for a call that holds `lock`."""
@@ -129,7 +131,10 @@ class Runtime:
 
     def close(self, error: BaseException | None, *, may_be_caught: bool = False) -> None:
         if may_be_caught and isinstance(error, StopIteration):  # the usual end of a next() loop
+            if self._ending is None:
+                endings.if_uncaught(error, self._note_crash)
             error = None
+        self._close_was_called = True
         try:
             self._begin_closing(Ending.of(error, self.options.timeout))
         finally:
@@ -165,6 +170,7 @@ class Runtime:
 
     def finish_closing(self) -> None:
         if self._background and self._ending:
+            self._background.dispatcher.end(self._ending)  # in case Ctrl-C cut `_seal` short
             self._background.dispatcher.join(self._ending)
             self._background.stop()
         if self.state is not State.FORKED:
@@ -180,6 +186,7 @@ class Runtime:
             if self._background:
                 self._background.fatal_stacks.disable()
             self.__setstate__(self._copied_state(may_start=not has_process_group()), watch=False)
+            self._inherits_group = has_process_group()
 
     def __getstate__(self) -> tuple[Any, ...]:
         self._has_copies = True
@@ -207,6 +214,8 @@ class Runtime:
     def _begin_closing(self, ending: Ending) -> None:
         has_lock = self.lock.acquire(timeout=_LOCK_WAIT if ending.cause else self.options.timeout)
         try:
+            if self._ending is not None and ending.cause:  # as when Ctrl-C interrupted close()
+                self._ending.bring_forward(ending)
             if self._ending is not None or self.state is State.FORKED:
                 return
             if self.state is State.NEW and has_lock and not self._was_run_by_copies():
@@ -223,6 +232,15 @@ class Runtime:
             self.intake.wake()
             if has_lock:
                 self.lock.release()
+
+    def _note_crash(self, error: BaseException) -> None:
+        """For an error that close() took for the end of a loop. Only the disk can still be told."""
+        if attempt := self._background and self._background.attempt:
+            ending, own = Ending.of(error, self.options.timeout), self.intake.rank
+            message = mask_text(f"rank {own} {ending.cause}")
+            alert = Alert("crash", self.recorder.count, (own,), message, time.time())
+            amending = start_thread("ending", attempt.directory.amend, alert, {"status": "crashed"})
+            amending.join(ending.time_left())
 
     def _was_run_by_copies(self) -> bool:
         is_alone = not has_process_group() and self._identity is None
@@ -250,6 +268,8 @@ class Runtime:
     def _attend(self, starts_clock: bool) -> None:
         if self.is_closed:
             raise RuntimeError("this Logger is closed; record before close(), or make a new one")
+        if (reason := self._why_not_kept()) and self.intake.is_new(reason):
+            notice(f"values recorded here are not kept: {reason}")
         if self.state is State.NEW:
             self._start()
         attempt = self._background and self._background.attempt
@@ -260,6 +280,14 @@ class Runtime:
         self._needs_attention = bool(
             self._collect() or is_waiting or not is_running or self._ending
         )
+
+    def _why_not_kept(self) -> str | None:
+        """Where the script could well expect that they are."""
+        if self._ending and self._ending.status != "terminated":
+            return "the process is ending, and its Logger has closed"
+        if self.state is State.FORKED and has_process_group() and not self._inherits_group:
+            return "this Logger had started in the parent; record only after the ranks are launched"
+        return None
 
     def _collect(self) -> bool:
         """Take in what the device has finished, and say whether anything is left."""

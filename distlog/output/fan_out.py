@@ -110,6 +110,8 @@ class FanOut:
         for output in self._sinks:
             while not output.is_done and time_left() > _RESERVED_FOR_DISK:
                 output.join(0.02)
+        while not self._disk.has_caught_up and time_left() > _RESERVED_FOR_DISK:
+            self._disk.join(0.002)  # it may have an alert to raise
         self._sinks, sinks = [], self._sinks  # from here on, alerts go to the disk and stderr
         last_alerts()
         self.flush()

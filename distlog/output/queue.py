@@ -34,6 +34,7 @@ class OutputQueue:
         self._queue: queue.SimpleQueue[tuple[list[Any], int] | None] = queue.SimpleQueue()
         # Each count is changed by one thread alone.
         self._cost_in = self._cost_out = self._records_in = self._records_out = self._limit = 0
+        self._batches_in = self._batches_out = 0
         self._is_closing = False
         self._busy_since: float | None = None
         self._thread = start_thread(name, self._run)
@@ -52,6 +53,7 @@ class OutputQueue:
             self._limit = load + cost + self._capacity
         self._cost_in, self._records_in = self._cost_in + cost, self._records_in + _count(records)
         if records:
+            self._batches_in += 1
             self._queue.put((records, cost))
 
     def busy_for(self, now: float) -> float:
@@ -65,6 +67,10 @@ class OutputQueue:
     @property
     def is_done(self) -> bool:
         return not self._thread.is_alive()
+
+    @property
+    def has_caught_up(self) -> bool:
+        return self._batches_out == self._batches_in or self.is_done
 
     def join(self, seconds: float) -> None:
         self._thread.join(seconds)
@@ -93,6 +99,7 @@ class OutputQueue:
                 must_retry, unflushed = not self._call(flush), 0
             if item is None:
                 break
+            self._batches_out += bool(item[0])
         self._call(self.sink.close)
 
     def _call(self, method: Callable[..., object], *args: Any) -> bool:

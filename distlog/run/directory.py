@@ -136,6 +136,19 @@ class RunDirectory:
             self._locked = False
             lock.release(self.path)
 
+    def amend(self, *records: Record | dict[str, Any]) -> None:
+        """Write after `close`, unless another attempt has begun since."""
+        with contextlib.suppress(OSError, ValueError, lock.DirectoryInUseError):
+            lock.acquire(self.path)
+            self._locked = True
+            try:
+                if manifest.load(self.path)["attempts"][-1]["started"] == self._facts["started"]:
+                    for record in records:
+                        self.write(record)
+                    self.flush()
+            finally:
+                self.close()
+
     def _claim(self) -> None:
         deadline = time.monotonic() + LONGEST_LEASE
         try:

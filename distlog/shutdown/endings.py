@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from types import TracebackType
 from typing import Protocol
 
@@ -31,12 +32,19 @@ class Closable(Protocol):
 
 _live: list[Closable] = []
 _hooked_pid: int | None = None
+_finalizer: "multiprocessing.util.Finalize[None] | None" = None
+# By the error's id, because the error itself would keep the script's frames and tensors alive.
+_if_uncaught: list[tuple[int, Callable[[BaseException], None]]] = []
 
 
 def watch(runtime: Closable) -> None:
-    global _hooked_pid
+    global _hooked_pid, _finalizer
     if runtime not in _live:
         _live.append(runtime)
+    # Forked children of multiprocessing skip atexit, and drop the finalizers that were made before
+    # their target began, as when a Logger was unpickled.
+    if not (_hooked_pid == os.getpid() and _finalizer and _finalizer.still_active()):
+        _finalizer = multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
     if _hooked_pid == os.getpid():
         return
     _hooked_pid = os.getpid()
@@ -53,8 +61,6 @@ def watch(runtime: Closable) -> None:
 
     sys.excepthook = on_exception
     run_first_at_exit()
-    # Forked children of multiprocessing skip atexit.
-    multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
     _watch_multiprocessing()
 
 
@@ -80,6 +86,11 @@ def forget(runtime: Closable) -> None:
     with contextlib.suppress(ValueError):
         _live.remove(runtime)
     signals.release(runtime)
+
+
+def if_uncaught(error: StopIteration, react: Callable[[BaseException], None]) -> None:
+    """Call `react` if this error, which the script may yet catch, ends the process."""
+    _if_uncaught[:] = [*(one for one in _if_uncaught if one[0] == id(error)), (id(error), react)]
 
 
 def run_first_at_exit() -> None:
@@ -108,6 +119,12 @@ def _end_all(error: BaseException | None) -> None:
             notice(f"could not close a Logger: {describe(failure)}")
     for runtime in runtimes:
         runtime.finish_closing()
+    if isinstance(error, SystemExit) and error.code not in (None, 0):
+        error = error.__context__  # as mp.spawn ends a child that raised
+    while _if_uncaught and isinstance(error, StopIteration):
+        awaited, react = _if_uncaught.pop()
+        if awaited == id(error):
+            react(error)
 
 
 def _on_term(seconds: float) -> None:
@@ -132,6 +149,7 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
+    _if_uncaught.clear()
     while _live:
         _live.pop().after_fork(True)
 
