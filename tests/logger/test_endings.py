@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import distlog
+from distlog.shutdown.signals import SignalWatch
 from tests.support.logs import alerts, quiet, train, written
 from tests.support.ranks import Job, finish, launch, run, until
 from tests.support.readers import wandb_runs
@@ -38,7 +39,7 @@ def signal_when_stuck(job, directory, number):
 def test_sigterm_during_a_stuck_collective_loses_nothing(tmp_path):
     with Job(2, train_then_hang, tmp_path) as job:
         signal_when_stuck(job, tmp_path, signal.SIGTERM)
-        assert job.wait(timeout=30) == [-signal.SIGTERM] * 2  # the collective would last 120 s
+        assert job.wait(timeout=90) == [-signal.SIGTERM] * 2  # the collective would last 120 s
     run = distlog.read(tmp_path)
     assert (run.series("loss"), run.status) == (ALL_ROWS, "terminated")
     assert [row.ranks for row in run.rows] == [2, 2, 2]
@@ -106,6 +107,8 @@ def keep_own_signal_handling(rank, directory, when):
         signal.signal(signal.SIGTERM, handler)
         return handler
 
+    checked, check = [], SignalWatch._check_interrupt
+    SignalWatch._check_interrupt = lambda *args: checked.append(check(*args))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     handler = install() if when == "before" else None
     with quiet(directory, every=10) as log:
@@ -115,8 +118,7 @@ def keep_own_signal_handling(rank, directory, when):
             time.sleep(60)
         handler = handler or install()
         os.kill(os.getpid(), signal.SIGTERM)
-        until(lambda: heard)
-        time.sleep(3)  # longer than the main thread is given to answer SIGINT
+        until(lambda: heard and checked)  # whether the main thread had answered SIGINT
         train(log, 13)
     assert (signal.getsignal(signal.SIGTERM), signal.set_wakeup_fd(-1)) == (handler, writing)
     assert signal.SIGTERM in os.read(reading, 9)

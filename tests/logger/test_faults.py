@@ -22,6 +22,7 @@ from distlog.aggregate.partial import Position
 from distlog.job.store import group_store
 from distlog.output import queue as output_queue
 from distlog.run import manifest
+from distlog.run.directory import RunDirectory
 from distlog.transport import mailbox, outbox
 from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.ranks import Job, on_ranks, until
@@ -83,6 +84,17 @@ def test_a_removed_directory_is_made_again(tmp_path):
     assert written(tmp_path / "run") == own_steps(4, 6)
     assert [alert.kind for alert in alerts(tmp_path / "run")] == ["disk"]
     assert tensorboard_events(tmp_path / "run/tensorboard").Scalars("loss")[-1].step == 6
+
+
+def test_trouble_that_a_slow_disk_finds_while_closing_is_reported(tmp_path, monkeypatch):
+    flush = RunDirectory.flush
+    with quiet(tmp_path / "run") as log:
+        train(log, 1)
+        until(lambda: written(tmp_path / "run"))
+        monkeypatch.setattr(RunDirectory, "flush", lambda self: time.sleep(0.2) or flush(self))
+        (tmp_path / "run").rename(tmp_path / "moved")
+        train(log, 1)
+    assert [alert.kind for alert in alerts(tmp_path / "run")] == ["disk"]
 
 
 def test_a_directory_that_cannot_be_made_is_only_a_warning(tmp_path):
@@ -235,8 +247,10 @@ def test_a_notebook_that_waits_for_its_user_has_not_stalled(tmp_path, monkeypatc
 
 
 def stall(rank, directory):
-    with quiet(directory, stall_after=4) as log:
+    with quiet(directory, stall_after=2) as log:
         train(log, 3)
+        if rank == 0:  # the stall begins when the test has stopped a rank
+            until(lambda: log.scalar("busy", 1) or Path("stopped").exists())
         if rank == 1:
             stuck_in_the_loader(directory)
         dist.all_reduce(torch.ones(1))
@@ -247,6 +261,7 @@ def test_a_stall_report_shows_where_each_rank_is_and_only_reports(tmp_path):
     with Job(4, stall, tmp_path) as job:
         until(lambda: len(written(tmp_path)) == 3)
         os.kill(job.ranks[3].pid, signal.SIGSTOP)
+        (job.folder / "stopped").touch()
         [alert] = until(lambda: alerts(tmp_path, "stall"))
         os.kill(job.ranks[3].pid, signal.SIGCONT)
         (job.folder / "go").touch()

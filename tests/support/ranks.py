@@ -46,7 +46,8 @@ def _write(path, value):
     path.with_suffix(".new").rename(path)
 
 
-def _rank_main(function, args, rank, size, port, folder, backend):
+def _rank_main(function, args, rank, size, port, folder, backend, env):
+    os.environ.update(env)
     output = os.open(folder / f"{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1), os.dup2(output, 2)
     os.chdir(folder)
@@ -61,7 +62,7 @@ def _rank_main(function, args, rank, size, port, folder, backend):
 class Job:
     """Runs `function(rank, *args)` on each rank. The store is a process too, as under torchrun."""
 
-    def __init__(self, size, function, *args, backend="gloo", port=None):
+    def __init__(self, size, function, *args, backend="gloo", port=None, env=()):
         self._scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self._scratch.name)
         self.store, self.port = None, port
@@ -73,7 +74,7 @@ class Job:
         self.ranks = [
             processes.Process(
                 target=_rank_main,
-                args=(function, args, rank, size, self.port, self.folder, backend),
+                args=(function, args, rank, size, self.port, self.folder, backend, env),
             )
             for rank in range(size)
         ]
