@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import math
 from typing import NamedTuple
 
 from distlog.aggregate.partial import Heading, Partial, WindowId, merge
@@ -24,7 +25,9 @@ class _Open:
     last_seen: float
     parts: list[Partial] = dataclasses.field(default_factory=list)  # not written yet
     senders: set[int] = dataclasses.field(default_factory=set)
-    joined: set[int] = dataclasses.field(default_factory=set)  # by an earlier, short window
+    # Earlier, short windows that have joined this row, in order, and their ranks.
+    earlier: list[Partial] = dataclasses.field(default_factory=list)
+    joined: set[int] = dataclasses.field(default_factory=set)
     is_short: bool = True
 
 
@@ -33,6 +36,7 @@ class _Written:
     heading: Heading
     partial: Partial
     first_seen: float
+    senders: set[int] = dataclasses.field(default_factory=set)  # not those that only joined
     is_complete: bool = False
     sent: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -67,7 +71,8 @@ class Collator:
         if written is None and (is_old or heading.id in self._forgotten_phases):
             return False
         row = self._row(heading, now)
-        row.parts.append(partial)
+        if partial.shared or partial.by_rank:  # otherwise it only says that its rank has flushed
+            row.parts.append(partial)
         row.senders |= partial.senders
         row.is_short &= heading.is_short
         row.last_seen = now
@@ -100,8 +105,8 @@ class Collator:
 
     def _ready_training(self, now: float, final: bool) -> list[Ready]:
         rows, order, roster = self._open[""], self._order[""], self._roster
-        found: dict[tuple[int, bool], Ready] = {}
-        changed_from = None
+        found: dict[int, Ready] = {}
+        changed_from = math.inf
         while order:
             (step, is_extra), row = order[0], rows[order[0]]
             written = self._training.get(step)
@@ -112,25 +117,39 @@ class Collator:
                     continue
                 if not final:
                     break
-            senders = row.senders | written.partial.senders if written and is_correction else None
-            awaited = roster.awaited(step, senders or row.senders)
-            if row.is_short and now - row.last_seen > QUIET / 4:
-                # With uneven counts, each rank flushes where it is, and then stands still.
-                awaited = [r for r in awaited if not (r in row.joined and roster.is_resting(r))]
-            may_go_on = row.is_short and len(order) == 1  # a live rank may yet take its next step
+            if written and is_correction:
+                row.senders |= written.senders
+            awaited = self._awaited(row, is_extra, now)
+            may_go_on = row.is_short and order[-1][0] == step  # a live rank may yet take a step
             if not (final or is_correction) and self._must_wait(row, awaited, now, may_go_on):
                 break
-            if is_correction and changed_from is None and any(p.has_amounts() for p in row.parts):
-                changed_from = step
-            late = [] if is_correction else roster.give_up_on(awaited)
-            written = self._write(row, is_complete=not awaited, keeps_verdict=is_extra)
-            is_first = not is_correction and not is_extra
-            found[order[0]] = _ready(written, is_first, True, not is_correction, late)
             del rows[order.pop(0)]
-        for step, written in self._training.items() if changed_from is not None else ():
-            if changed_from is not None and step > changed_from:  # their totals have changed too
-                found.setdefault((step, False), _ready(written, False, True, False, []))
+            if not (parts := row.earlier + row.parts):
+                continue
+            if step < roster.newest_step and any(part.has_amounts() for part in parts):
+                changed_from = min(changed_from, step)
+            late = [] if is_correction else roster.give_up_on(awaited)
+            # A `late` alert has said that sinks keep an incomplete row. Others they get again.
+            for_sinks = written is None or is_extra or written.is_complete
+            ready = self._write(row, not (awaited or (written and is_extra)), for_sinks, late)
+            if before := found.get(step):  # one row for both, so that sinks get no half of it
+                late += before.newly_late
+                ready = ready._replace(is_first=before.is_first, newly_late=late)
+            found[step] = ready
+        for step, written in self._training.items() if changed_from < math.inf else ():
+            if step > changed_from:  # their totals have changed too
+                found.setdefault(step, _ready(written, False, True, written.is_complete, []))
         return list(found.values())
+
+    def _awaited(self, row: _Open, is_extra: bool, now: float) -> list[int]:
+        roster, step = self._roster, row.heading.id.step
+        awaited = roster.awaited(step, row.senders)
+        if is_extra:  # a rank that has flushed may still record more at this count
+            awaited = list({*awaited, *roster.not_past(step)} - row.senders)
+        if row.is_short and now - row.last_seen > QUIET / 4:
+            # With uneven counts, each rank flushes where it is, and then stands still.
+            awaited = [r for r in awaited if not (r in row.joined and roster.is_resting(r))]
+        return awaited
 
     def _join_next(self, row: _Open, step: int, now: float) -> bool:
         """Give a window that only some ranks cut short to the row that the others complete."""
@@ -141,7 +160,7 @@ class Collator:
                 break
         if later:
             target = self._row(later[min(later)], now)
-            target.parts[:0] = row.parts
+            target.earlier += row.earlier + row.parts
             target.joined |= row.senders | row.joined
         return bool(later)
 
@@ -171,8 +190,7 @@ class Collator:
             for_sinks = final or (is_settled and not sinks_wait)
             sinks_wait = not for_sinks
             if row.parts or for_sinks:
-                for_disk, kept = bool(row.parts), self._write(row, is_complete=True)
-                found.append(_ready(kept, written is None, for_disk, for_sinks, late))
+                found.append(self._write(row, True, for_sinks, late))
             if for_sinks:
                 del rows[order.pop(0)]
         if not order:
@@ -188,10 +206,11 @@ class Collator:
         is_crowded = len(self._order[row.heading.id.phase]) >= MOST_OPEN
         return bool(awaited) and not is_crowded and roster.is_coming(row.heading.id, now)
 
-    def _write(self, row: _Open, *, is_complete: bool, keeps_verdict: bool = False) -> _Written:
+    def _write(self, row: _Open, is_complete: bool, for_sinks: bool, late: list[int]) -> Ready:
         name, written = row.heading.id, self._written(row.heading.id)
+        parts, is_first = row.earlier + row.parts, written is None
         if written is None:
-            written = _Written(row.heading, merge(row.parts), row.first_seen, is_complete)
+            written = _Written(row.heading, merge(parts), row.first_seen)
             if name.phase:
                 self._phases[name] = written
             else:
@@ -199,16 +218,18 @@ class Collator:
                 self._roster.newest_step = max(self._roster.newest_step, name.step)
         else:
             self._kept_bytes -= written.partial.size
-            written.partial = merge([written.partial, *row.parts])
-            written.is_complete = written.is_complete if keeps_verdict else is_complete
+            written.partial = merge([written.partial, *parts])
         self._kept_bytes += written.partial.size
+        written.senders |= row.senders
+        written.is_complete |= is_complete
         row.parts = []
-        return written
+        return _ready(written, is_first, bool(parts), for_sinks, late)
 
     def _forget(self) -> None:
         training, phases = self._training, self._phases
         while len(training) > _LATEST_KEPT and next(iter(training.values())).is_complete:
-            self._kept_bytes -= training.pop(next(iter(training))).partial.size
+            self._forgotten_step = max(self._forgotten_step, step := next(iter(training)))
+            self._kept_bytes -= training.pop(step).partial.size
         while self._kept_bytes > MOST_KEPT:
             waiting = self._open
             idle = (w for n, w in phases.items() if (n.step, False) not in waiting.get(n.phase, ()))

@@ -60,8 +60,8 @@ class Pipeline:
             found.for_disk.extend(self._by_rank.add(ready.heading.id, by_rank, ready.is_first))
         if ready.for_sinks:
             news, sent = row.values, ready.sent
-            if sent:  # a phase that was entered again has new values; training has only new keys
-                news = {k: v for k, v in news.items() if k not in sent or (phase and sent[k] != v)}
+            if sent:  # compared as text, so that a NaN equals itself
+                news = {key: v for key, v in news.items() if str(sent.get(key)) != str(v)}
             sent.update(news)
             found.for_sinks.extend(records_of(news))
         return found

@@ -16,7 +16,7 @@ class Totals:
 
     def __init__(self, *, may_hide_rows: bool) -> None:
         self.earlier = Earlier()  # to be set before the first row
-        self._may_hide_rows = may_hide_rows
+        self._warns_of_hiding = not may_hide_rows
         self._base: dict[str, float] | None = None
         self._steps: list[int] = []
         self._totals: list[dict[str, float]] = []
@@ -28,9 +28,14 @@ class Totals:
         amounts = {
             f"total/{u}": row.reserved[k] for k, u in AMOUNT_KEYS.items() if k in row.reserved
         }
+        if self._warns_of_hiding and step > start.step:  # a row at step 0 hides nothing yet
+            self._warns_of_hiding = False
+            if self.earlier.has_rows and not (start.step or start.is_given):
+                yield Finding("resume", _HIDDEN)
         if self._base is None:
             self._base = dict(self.earlier.totals)
-            yield from self._begin(start, amounts, max(step - start.step, 1))
+            if start.step:
+                yield from self._resume(start, amounts, max(step - start.step, 1))
         place = bisect.bisect_left(self._steps, step)
         totals = dict(self._totals[place - 1] if place else self._base)
         for key, amount in amounts.items():
@@ -43,14 +48,12 @@ class Totals:
         for key, total in totals.items():
             row.values.setdefault(key, total)
 
-    def _begin(self, start: Start, amounts: dict[str, float], steps: int) -> Iterator[Finding]:
+    def _resume(self, start: Start, amounts: dict[str, float], steps: int) -> Iterator[Finding]:
         assert self._base is not None
         earlier, gap = self.earlier, start.step - self.earlier.step
-        if not start.step:
-            if earlier.has_rows and not start.is_given and not self._may_hide_rows:
-                yield Finding("resume", _HIDDEN)
-            return
-        guessed = [key for key in amounts if key not in earlier.totals]
+        # A new run may well begin with step(to=50), whose amounts then cover all fifty steps.
+        is_new = start.is_inferred and not earlier.has_rows
+        guessed = [key for key in amounts if key not in earlier.totals and not is_new]
         for key in guessed:
             self._base[key] = _scaled(amounts[key], start.step, steps)
         for key, amount in earlier.last_amounts.items() if gap else ():
@@ -62,9 +65,8 @@ class Totals:
                 f"{_span(earlier.step, start.step)}: that window was open when the checkpoint was "
                 "saved. Call flush() on every rank before saving a checkpoint"
             )
-            said += ["Totals count those steps at the nearest row's amount per step"] * bool(
-                amounts
-            )
+            if self._base:
+                said.append("Totals count those steps at the nearest row's amount per step")
         elif guessed:
             said.append(
                 f"no earlier row has {' or '.join(guessed)}, so {_span(0, start.step)} count at "

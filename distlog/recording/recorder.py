@@ -148,11 +148,13 @@ class Recorder:
         window = self.training[-1]
         if window.steps:
             self._close_training(is_short=not self._close_is_held)
-        elif window.values.ops and not self._clashes(window):
-            # Its clock and timers belong to the next step, so only the values leave.
+        else:
+            # Its clock and timers belong to the next step, so only the values leave. With none,
+            # it still tells the writer that this rank has flushed too.
             extra = Window("", self._is_watched)
-            extra.values, window.values = window.values, extra.values
-            extra.seal(self._heading(has_steps=False), fence=True)
+            if not (window.amounts or self._clashes(window)):
+                extra.values, window.values = window.values, extra.values
+            extra.seal(self._heading(has_steps=False, is_short=True), fence=True)
             self._keys_at_count.append(extra.values.ops)
             if self._keeps_windows:
                 self.training.insert(len(self.training) - 1, extra)
@@ -194,9 +196,10 @@ class Recorder:
         if not window.steps:
             window.timers.pop(DATA_WAIT, None)  # the wait for a batch that was never trained on
             window.for_next_step, window.ended = self._clashes(window), None
-        if window.steps or window.values.ops or window.timers:
-            is_short = bool(window.steps) and not self._close_is_held
-            self._close_training(is_short=is_short, uses_device=is_orderly)
+            if self._keys_at_count:  # a step(to=) that stayed at a finished row's count
+                window.for_next_step.update(window.amounts)
+        if window.steps or window.values.ops or window.timers or window.for_next_step:
+            self._close_training(is_short=not self._close_is_held, uses_device=is_orderly)
         return [*closed, window]
 
     def collect(self) -> bool:
@@ -243,7 +246,7 @@ class Recorder:
         keys = {*window.values.ops, *(f"time/{name}" for name in window.timers)}
         return {key for closed in self._keys_at_count for key in closed if key in keys}
 
-    def _heading(self, *, has_steps: bool, is_short: bool = False) -> Heading:
+    def _heading(self, *, has_steps: bool, is_short: bool) -> Heading:
         return Heading(WindowId(self.count), self.start or Start(), is_short, has_steps)
 
     def _close_training(self, *, is_short: bool, uses_device: bool = True) -> None:

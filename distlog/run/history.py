@@ -1,6 +1,7 @@
 """What a new attempt needs from earlier ones. Only the end of metrics.jsonl is read."""
 
 import contextlib
+import heapq
 import itertools
 import math
 import os
@@ -13,6 +14,8 @@ from distlog.run.records import Row
 
 _TOTALS = ("total/samples", "total/tokens", "total/flops")
 _SIGNS_OF_STEPS = {"time/step", "memory/peak_mib", *_TOTALS}
+# A row can be corrected after later ones were written, but by no more than this many values.
+_MOST_OUT_OF_ORDER = 300_000
 
 
 class Earlier(NamedTuple):
@@ -35,7 +38,7 @@ def before(directory: Path, start_step: int, attempt: int) -> Earlier:
     found: list[Row] = []
     with contextlib.suppress(FileNotFoundError):
         starts = {one["attempt"]: one["start_step"] for one in manifest.load(directory)["attempts"]}
-        found = list(itertools.islice(_visible(directory, starts, start_step, attempt), 2))
+        found = _last_two(_visible(directory, starts, start_step, attempt), start_step)
     last, previous, *_ = *found, Row(0, {}), Row(0, {})
     totals = {key: last.values[key] for key in _TOTALS if key in last.values}
     if not previous.values.keys() >= totals.keys():
@@ -45,8 +48,22 @@ def before(directory: Path, start_step: int, attempt: int) -> Earlier:
     return Earlier(attempt > 0, bool(found), last.step, totals, amounts, steps)
 
 
+def _last_two(rows: Iterator[Row], start_step: int) -> list[Row]:
+    """The rows of the highest steps. One at `start_step` is enough, since nothing is missing."""
+    by_step: dict[int, Row] = {}
+    values = 0
+    for row in rows:
+        if row.step == start_step:
+            return [row]
+        by_step.setdefault(row.step, row)
+        values += len(row.values)
+        if values > _MOST_OUT_OF_ORDER and len(by_step) > 1:
+            break
+    return [by_step[step] for step in heapq.nlargest(2, by_step)]
+
+
 def _visible(directory: Path, starts: dict[int, int], limit: float, attempt: int) -> Iterator[Row]:
-    """Training rows, from the latest step back. A corrected row's later line comes first."""
+    """Training rows, from the last line back, so a corrected row's later line comes first."""
     trained_from = math.inf
     for row in _newest_first(directory):
         if row.attempt < attempt:
@@ -55,7 +72,6 @@ def _visible(directory: Path, starts: dict[int, int], limit: float, attempt: int
         if row.phase is None and row.attempt == attempt and row.step > start:
             trained_from = start
             if row.step <= limit and not _SIGNS_OF_STEPS.isdisjoint(row.values):
-                limit = row.step - 1
                 yield row
 
 

@@ -14,6 +14,7 @@ class NonFiniteWatch:
 
     def __init__(self) -> None:
         self._broken: set[str] = set()
+        self._last_broken: dict[str, int] = {}  # so that a row written again is not news
 
     def __call__(self, row: Draft) -> Iterator[Finding]:
         found = tables.non_finite(row.partial.shared)
@@ -22,7 +23,10 @@ class NonFiniteWatch:
         # Keys that break together share a message.
         begun: dict[tuple[int, tuple[int, ...]], list[str]] = {}
         for key, phrase in found.items():
-            if key not in self._broken and key[0] != "_":
+            last = self._last_broken.get(key, -1)
+            self._last_broken[key] = max(last, row.heading.id.step)
+            is_news = row.is_first or row.heading.id.step > last
+            if is_news and key not in self._broken and key[0] != "_":
                 self._broken.add(key)
                 origin = _origin(row, row.partial.by_rank.get((Rule.BROKEN, key)))
                 begun.setdefault(origin, []).append(f"{key!r} {phrase}")
