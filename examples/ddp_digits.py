@@ -42,7 +42,8 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)
 
     steps = args.epochs * len(loader)
-    with distlog.Logger(args.out, every=20, total_steps=steps, config=args) as log:
+    # start_step=0 says that starting afresh in a used directory is meant.
+    with distlog.Logger(args.out, every=20, start_step=0, total_steps=steps, config=args) as log:
         for epoch in range(args.epochs):
             sampler.set_epoch(epoch)
             for x, y in log.iterate(loader):

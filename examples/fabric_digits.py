@@ -2,6 +2,9 @@
 
 python examples/fabric_digits.py --epochs 2
 python examples/fabric_digits.py --epochs 4    # carries on from the checkpoint
+
+With --sharded, the model and its checkpoint are sharded over the ranks. Without GPUs, that needs a
+torch newer than 2.6.
 """
 
 import argparse
@@ -11,9 +14,16 @@ import torch
 import torch.nn.functional as F
 from digits import classifier, load
 from lightning_fabric import Fabric
+from lightning_fabric.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import distlog
+
+
+def shard(model, mesh):
+    fully_shard(model, mesh=mesh["data_parallel"])
+    return model
 
 
 def main():
@@ -22,6 +32,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--accumulate", type=int, default=2)
+    parser.add_argument("--sharded", action="store_true")
     args = parser.parse_args()
 
     # It starts at its first recording call, so it can be made before the launch.
@@ -29,20 +40,24 @@ def main():
     fabric = Fabric(
         accelerator="cuda" if torch.cuda.device_count() >= args.devices else "cpu",
         devices=args.devices,
+        strategy=ModelParallelStrategy(shard, args.devices, 1) if args.sharded else "auto",
         loggers=distlog.FabricLogger(log, clock="log"),
     )
     fabric.launch()
 
-    model = classifier()
-    model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), 3e-3))
+    model = fabric.setup_module(classifier())
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), 3e-3))
     train_set, val_set = load()
     train_loader, val_loader = fabric.setup_dataloaders(
         DataLoader(train_set, batch_size=16, shuffle=True), DataLoader(val_set, batch_size=64)
     )
-    state = {"model": model, "optimizer": optimizer, "log": log, "epoch": 0}
+    # The Logger's state goes in as plain data: from a sharded checkpoint, fabric.load would
+    # replace the Logger itself, and never call its load_state_dict.
+    state = {"model": model, "optimizer": optimizer, "log": log.state_dict(), "epoch": 0}
     checkpoint = Path(args.out, "last.ckpt")
     if checkpoint.exists():
         fabric.load(checkpoint, state)
+    log.load_state_dict(state["log"])
 
     with log:
         while state["epoch"] < args.epochs:
@@ -63,7 +78,8 @@ def main():
             with log.phase("val"), distlog.evaluating(model):
                 for (x, y), n in distlog.unpadded(val_loader):
                     log.scalar("accuracy", (model(x).argmax(1) == y)[:n])
-            state["epoch"] += 1
+            log.flush()  # so that a resume from this checkpoint misses no step
+            state.update(epoch=state["epoch"] + 1, log=log.state_dict())
             fabric.save(checkpoint, state)
 
 

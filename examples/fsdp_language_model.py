@@ -7,6 +7,7 @@ Without GPUs it needs a torch newer than 2.6, whose FSDP2 does not run on the CP
 
 import argparse
 import inspect
+import math
 import random
 
 import torch
@@ -20,6 +21,7 @@ from torch.distributed.fsdp import fully_shard
 import distlog
 
 LENGTH, WIDTH, PADDING = 64, 64, 0
+SOURCES = {"argparse": argparse, "inspect": inspect}
 
 
 class Transformer(nn.Module):
@@ -42,9 +44,18 @@ class Transformer(nn.Module):
 
 
 def micro_batches(count, device):
-    """Endless groups of `count` batches of padded lines, from Python's own argparse.py."""
-    lines = [line.strip().encode()[: LENGTH + 1] for line in inspect.getsourcelines(argparse)[0]]
-    rows = torch.tensor([[*line.ljust(LENGTH + 1, b"\0")] for line in lines if len(line) > 1])
+    """Endless groups of `count` batches of padded lines, from two of Python's own modules.
+
+    A row's first column is its source's position in SOURCES.
+    """
+    rows = torch.tensor(
+        [
+            [source, *text.ljust(LENGTH + 1, b"\0")]
+            for source, module in enumerate(SOURCES.values())
+            for line in inspect.getsourcelines(module)[0]
+            if len(text := line.strip().encode()[: LENGTH + 1]) > 1
+        ]
+    )
     chooser = random.Random(distlog.rank())
     while True:
         yield [rows[chooser.sample(range(len(rows)), 8)].to(device) for _ in range(count)]
@@ -68,23 +79,36 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 
     with distlog.Logger(
-        args.out, every=10, total_steps=args.steps, config=args, peak_flops=args.peak_flops
+        args.out,
+        every=10,
+        start_step=0,
+        total_steps=args.steps,
+        config=args,
+        peak_flops=args.peak_flops,
     ) as log:
+        log.derive("perplexity", lambda row: math.exp(row["loss"]))  # of the mean over all ranks
         groups = log.iterate(micro_batches(args.accumulate, device))
         for _ in range(args.steps):
             group = next(groups)
-            tokens = sum((rows[:, 1:] != PADDING).sum() for rows in group)  # stays on the device
+            tokens = sum((rows[:, 2:] != PADDING).sum() for rows in group)  # stays on the device
+            # FSDP averages the ranks' gradients, so dividing by the mean of their token counts
+            # gives every token the same weight.
+            all_tokens = tokens.clone()
+            dist.all_reduce(all_tokens)
+            mean_tokens = all_tokens / distlog.world_size()
             for rows in group:
-                inputs, targets = rows[:, :-1], rows[:, 1:]
+                source, inputs, targets = rows[:, :1], rows[:, 1:-1], rows[:, 2:]
                 losses = F.cross_entropy(model(inputs).mT, targets, reduction="none")
                 real = targets != PADDING
-                ((losses * real).sum() / tokens).backward()
+                ((losses * real).sum() / mean_tokens).backward()
                 log.scalar("loss", losses, weight=real)  # a mean over tokens, not over batches
+                log.scalar("loss", losses, weight=real, by=source, names=list(SOURCES))
+                log.distribution("length", real.sum(1))
             if log.due:  # the same on every rank, as this collective needs
-                log.scalars(distlog.grad_stats(model))
+                log.scalars(distlog.grad_stats(model, depth=2))
             optimizer.step()
             optimizer.zero_grad()
-            log.step(tokens=tokens, flops=flops_per_token * sum(r[:, 1:].numel() for r in group))
+            log.step(tokens=tokens, flops=flops_per_token * sum(r[:, 2:].numel() for r in group))
     dist.destroy_process_group()
 
 
