@@ -78,6 +78,8 @@ def main():
             with log.phase("val"), distlog.evaluating(model):
                 for (x, y), n in distlog.unpadded(val_loader):
                     log.scalar("accuracy", (model(x).argmax(1) == y)[:n])
+            if args.sharded:
+                model.module.reshard()  # a forward with no backward leaves the weights gathered
             log.flush()  # so that a resume from this checkpoint misses no step
             state.update(epoch=state["epoch"] + 1, log=log.state_dict())
             fabric.save(checkpoint, state)

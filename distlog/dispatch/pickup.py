@@ -88,7 +88,13 @@ class Pickup:
         self, window: Window, memory: dict[str, float], system: dict[str, float]
     ) -> list[tuple[Heading, Partial]]:
         self._arrived.pop(window, None)
-        self.unfinished += not (window.tally and window.tally.has_arrived())
+        if window.heading and window.tally and not window.tally.has_arrived():
+            self.unfinished += 1
+            message = (
+                f"the device of rank {self._intake.rank} had not finished its work, so rows from "
+                f"step {window.heading.id.step} on lack the tensors that it still held"
+            )
+            self._intake.alert("device", message, step=window.heading.id.step, once="unfinished")
         try:
             contents, measures = Contents(window), Measures()
             if window.is_timed:

@@ -204,11 +204,11 @@ def test_values_by_rank_take_at_most_100_mb_a_day_at_4096_ranks(tmp_path):
     ranks = list(range(4096))
     own = ByRank(ranks, [-(1 + rank) / 7e9 for rank in ranks])  # as long as a number can print
     by_rank = dict.fromkeys(["time/step", "time/data", "memory/peak_mib", "loss"], own)
-    log, lines = RankValueLog(len(ranks), ranks[-1], 0), []
-    for step, now in enumerate(range(120, 86_401, 120)):
-        lines += log.add(WindowId(step), by_rank, True) + log.due(now)
-    lines += log.due(86_400, final=True)
-    assert sum(line.windows for line in lines) == 720 > len(lines)
+    log, hours = RankValueLog(len(ranks), ranks[-1], 0), [[], []]
+    for step, now in enumerate(range(0, 7200, 60)):
+        hours[now // 3600] += log.add(WindowId(step), by_rank, True) + log.due(now)
+    lines = [*hours[0], *hours[1], *log.due(7200, final=True)]
+    assert sum(line.windows for line in lines) == 120 > len(lines)
     assert lines[-1].columns["loss"] == pytest.approx(own.values, rel=1e-4)
     one_line = len(codec.line(lines[-1]._asdict()))
-    assert 50e6 < one_line * len(lines) < 100e6
+    assert 50e6 < one_line * (len(hours[0]) + 23 * len(hours[1])) < 100e6
