@@ -1,10 +1,12 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import argparse
+import inspect
 import itertools
 import math
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -14,8 +16,9 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import distlog
+from distlog.cli.demo import torchrun
 from distlog.cli.main import parser
-from tests.support.ranks import ROOT, Job
+from tests.support.ranks import ROOT, Job, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -44,7 +47,7 @@ def run_every_block(rank):
             exec(compile(code, page, "exec"), what_a_script_would_have() | {"log": log})
         dist.barrier()
     runs = [distlog.read(path.parent) for path in Path().glob("*/*/run.json")]
-    return [alert for run in runs for alert in run.alerts], len(runs)
+    return [alert for found in runs for alert in found.alerts], len(runs)
 
 
 @pytest.mark.ranks
@@ -70,7 +73,50 @@ def test_links(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_public_name_is_in_the_manual():
-    text = " ".join(page.read_text() for page in PAGES)
-    names = {*distlog.__all__, *distlog.sinks.__all__, *vars(distlog.Logger)}
-    assert [name for name in names if name[0] != "_" and name not in text] == []
+@pytest.mark.ranks
+def test_the_tutorials_script_runs_as_it_is_built_up(tmp_path):
+    plain, *added = (code for page, code in blocks("py") if page == "tutorial.md")
+    loop, *inside = added
+    script = plain[: plain.index("for epoch in")] + loop
+    script += "".join(textwrap.indent(textwrap.dedent(code), " " * 8) for code in inside)
+    compile(plain, "train.py", "exec")
+    (tmp_path / "train.py").write_text(script)
+    run(torchrun(2, "train.py"), cwd=tmp_path)
+    found = distlog.read(tmp_path / "runs/first")
+    assert found.series("val/confidence/count") == dict.fromkeys(range(100, 501, 100), 1001)
+    assert (found.series("val/accuracy/red")[500] > 0.8, found.alerts) == (True, [])
+    assert torch.load(tmp_path / "last.pt")["log"]["step"] == 500
+
+
+def words_in_code():
+    """Whole identifiers between backticks, so that "step" in a sentence documents nothing."""
+    text = " ".join(re.sub(r"```.*?```", "", page.read_text(), flags=re.S) for page in PAGES)
+    spans = re.findall(r"`([^`]+)`", text) + [code for _, code in blocks("text")]
+    return set(re.findall(r"\w+", " ".join(spans)))
+
+
+def test_every_public_name_and_option_is_in_the_manual():
+    classes = distlog.Logger, distlog.Run, distlog.StreamingMeans, distlog.Timer
+    things = {
+        name: getattr(owner, name) for owner in (distlog, distlog.sinks) for name in owner.__all__
+    }
+    things |= {name: member for owner in classes for name, member in vars(owner).items()}
+    names = {name for name in things if name[0] != "_"}
+    for name in [*names]:
+        if inspect.isfunction(things[name]) or name in (
+            "Logger",
+            "SampleLogger",
+            "Console",
+            "Mlflow",
+        ):
+            parameters = inspect.signature(things[name]).parameters.values()
+            names |= {one.name for one in parameters if one.kind is one.KEYWORD_ONLY}
+    assert len(names) > 120
+    assert sorted(names - words_in_code()) == []
+
+
+def test_every_kind_of_alert_is_in_the_manual():
+    source = " ".join(path.read_text() for path in ROOT.glob("distlog/**/*.py"))
+    kinds = set(re.findall(r'(?:Finding|\.alert)\(\s*"(\w+)"', source))
+    assert len(kinds) > 12
+    assert sorted(kinds - set(re.findall(r"`(\w+)`", (ROOT / "docs/alerts.md").read_text()))) == []

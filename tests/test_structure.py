@@ -38,6 +38,19 @@ def test_imports_point_down_the_layers():
                 assert top != "distlog" or layer in allowed, (path, layer)
 
 
+def test_no_package_is_much_above_1200_lines():
+    packages = [path.parent for path in Path(distlog.__file__).parent.rglob("__init__.py")]
+    sizes = {p.name: sum(f.read_text().count("\n") for f in p.glob("*.py")) for p in packages}
+    assert {name: lines for name, lines in sizes.items() if lines > 1260} == {}
+
+
+def test_integrations_use_nothing_private_of_the_logger():
+    for path in Path(distlog.__file__).parent.glob("integrations/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("log", "self._log"):
+                assert not node.attr.startswith("_"), (path.name, node.attr)
+
+
 def public_things():
     for module in (distlog, distlog.sinks):
         for name in module.__all__:
@@ -63,6 +76,21 @@ def describe_public_api():
 def test_public_names_and_signatures_are_pinned():
     """Programs written against a release keep working, so lines here may be added, not changed."""
     assert sorted(describe_public_api()) == PINNED.read_text().splitlines()
+
+
+def test_every_call_that_the_release_allowed_is_still_allowed():
+    def parameters(line):
+        signature = line.partition("(")[2].replace("=Progress", "=None")
+        return inspect.signature(eval(f"lambda {signature[:-1]}: None")).parameters.values()
+
+    now = {line.partition("(")[0]: parameters(line) for line in describe_public_api()}
+    for line in (PINNED.parent / "release-0.1.0/public_api.txt").read_text().splitlines():
+        before, after = list(parameters(line)), list(now[line.partition("(")[0]])
+        assert [one for one in after if one in before] == before, line
+        for place, one in enumerate(after):
+            is_last = all(later not in before for later in after[place:])
+            is_optional = one.default is not one.empty and (one.kind is one.KEYWORD_ONLY or is_last)
+            assert one in before or is_optional, (line, one)
 
 
 def test_every_call_says_whether_it_is_local_or_collective():
