@@ -88,7 +88,7 @@ def test_every_call_that_the_release_allowed_is_still_allowed():
         before, after = list(parameters(line)), list(now[line.partition("(")[0]])
         assert [one for one in after if one in before] == before, line
         for place, one in enumerate(after):
-            is_last = all(later not in before for later in after[place:])
+            is_last = all(p not in before or p.kind is p.VAR_KEYWORD for p in after[place:])
             is_optional = one.default is not one.empty and (one.kind is one.KEYWORD_ONLY or is_last)
             assert one in before or is_optional, (line, one)
 

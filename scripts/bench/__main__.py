@@ -20,6 +20,7 @@ PARTS = {
     "collectives": 2,
     "rollcall": 0,
     "reading": 0,
+    "report": 0,
     "media": 0,
     "training": 2,
     "startup": 0,
