@@ -20,7 +20,7 @@ class RankLog:
     """
 
     def __init__(self, own_directory: Path, rank: int, on_file: Callable[[Path], None]) -> None:
-        """`on_file` is called once the file exists."""
+        """`on_file` gets the path before the first line is written."""
         self._on_file: Callable[[Path], None] | None = on_file
         self._directory, self._rank = own_directory, rank
         self._writers: tuple[str, str] | None = None
@@ -54,10 +54,11 @@ class RankLog:
         self._appender.add(f"{stamp} {label} step {record.step}: {printable(text)}\n".encode())
 
     def flush(self) -> None:
-        self._appender.flush()
-        if self._on_file and self.path.exists():
+        if self._on_file:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             on_file, self._on_file = self._on_file, None
             on_file(self.path)
+        self._appender.flush()
 
     def close(self) -> None:
         pass

@@ -54,7 +54,8 @@ def watch(runtime: Closable) -> None:
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         try:
-            if not is_interactive():
+            # Python sets `last_value` first. A script may call the hook just to print an error.
+            if not is_interactive() and getattr(sys, "last_value", None) is error:
                 _end_all(error)
         finally:
             previous(kind, error, trace)

@@ -145,9 +145,9 @@ from tests.support.ranks import until
 
 log = quiet("run")
 train(log, 5)
-until(lambda: len(written("run")) == 5 and (log.directory / "logs/rank1.log").exists())
+its_log = log.directory / "logs/rank1.log"
+until(lambda: len(written("run")) == 5 and its_log.exists() and its_log.stat().st_size)
 if distlog.rank() == 1:
-    time.sleep(0.2)
     ctypes.string_at(0)
 time.sleep(100)
 """

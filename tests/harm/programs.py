@@ -305,6 +305,18 @@ def sigterm(logger, where):
         say("nor this")
 
 
+@dies_of_sigterm()
+def sigterm_inside_a_logger_call(logger):
+    class Values(dict):
+        def items(self):
+            send(SIGTERM)
+            time.sleep(60)
+
+    values = Values(other=1)
+    trained(logger).scalars(values)
+    values.items()
+
+
 @dies_of_sigterm(status="killed", rows=FINISHED_ROWS)
 def sigterm_under_the_gil_with_signals_off(logger):
     log = trained(logger, signals=False)
@@ -572,6 +584,13 @@ def own_excepthook(logger, when):
     sys.excepthook = lambda kind, error, trace: say("hook:", error)
     log = log or trained(logger)
     leave("ArithmeticError")
+
+
+@program()
+def prints_an_error_through_the_excepthook(logger):
+    log = trained(logger, 12)
+    sys.excepthook(ValueError, ValueError("a bad batch"), None)
+    train(log, 13, 25)
 
 
 @program("return", is_chatty=True)

@@ -18,8 +18,9 @@ def interrupted_at(line, call, *args):
     lines = itertools.count()
 
     def trace(frame, event, arg):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
-            return None
+        code = frame.f_code
+        if not code.co_filename.startswith(PACKAGE) or code.co_name == "__del__":
+            return None  # Python drops whatever a finalizer raises
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt
         return trace
