@@ -158,4 +158,4 @@ def test_a_segfault_under_torchrun(tmp_path, capsys):
     run(torchrun(3, "script.py"), 1, cwd=tmp_path)
     found = [(alert.kind, alert.ranks) for alert in alerts(tmp_path / "run")]
     assert found[0] == ("lost", (1,)) and sorted(found[1:]) == [("signal", (0,)), ("signal", (2,))]
-    assert "Segmentation fault (from logs/rank1.log)" in shown(tmp_path / "run", capsys)
+    assert "Segmentation fault (in logs/rank1.log)" in shown(tmp_path / "run", capsys)
