@@ -1,6 +1,6 @@
 """Seeded random jobs on three real ranks, against the one-process oracle in schedules.py.
 
-For more of them: DISTLOG_SEEDS=1000:1300 pytest tests/exact/test_random_schedules.py
+For others, a hundred at a time: DISTLOG_SEEDS=100:200 pytest tests/exact -k random
 """
 
 import math
