@@ -61,6 +61,7 @@ class Collator:
         self._training: dict[int, _Written] = {}
         self._phases: dict[WindowId, _Written] = {}
         self._kept_bytes = 0
+        self.errors: list[Exception] = []  # of distlog's own, for the writer to report
         self._forgotten_step = -1
         self._forgotten_phases: dict[WindowId, None] = {}
 
@@ -77,7 +78,7 @@ class Collator:
         row.is_short &= heading.is_short
         row.last_seen = now
         if len(row.parts) > 256:
-            row.parts = [merge(row.parts)]
+            row.parts = [self._merge(row.parts)]
         # A late rank has caught up once waiting for it would have paid off with time to spare.
         if self._roster.late and now - (written or row).first_seen < self._timeout / 2:
             if written or len(row.senders) > 1 or step >= self._roster.newest_step:
@@ -210,7 +211,7 @@ class Collator:
         name, written = row.heading.id, self._written(row.heading.id)
         parts, is_first = row.earlier + row.parts, written is None
         if written is None:
-            written = _Written(row.heading, merge(parts), row.first_seen)
+            written = _Written(row.heading, self._merge(parts), row.first_seen)
             if name.phase:
                 self._phases[name] = written
             else:
@@ -218,12 +219,19 @@ class Collator:
                 self._roster.newest_step = max(self._roster.newest_step, name.step)
         else:
             self._kept_bytes -= written.partial.size
-            written.partial = merge([written.partial, *parts])
+            written.partial = self._merge([written.partial, *parts])
         self._kept_bytes += written.partial.size
         written.senders |= row.senders
         written.is_complete |= is_complete
         row.parts = []
         return _ready(written, is_first, bool(parts), for_sinks, late)
+
+    def _merge(self, parts: list[Partial]) -> Partial:
+        try:
+            return merge(parts)
+        except Exception as error:  # it must cost only this row
+            self.errors.append(error)
+            return Partial(frozenset(), [], {})
 
     def _forget(self) -> None:
         training, phases = self._training, self._phases

@@ -103,7 +103,7 @@ class Readback:
         return tuple([(channel, channel.fence()) for channel in self.unfenced])
 
     def __del__(self) -> None:
-        for channel, block in self._blocks:
+        for channel, block in getattr(self, "_blocks", ()):  # Ctrl-C may have cut __init__ short
             channel.spare[block.size].append(block)
 
 

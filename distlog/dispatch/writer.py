@@ -162,6 +162,9 @@ class Writer:
             if ready.newly_late and blames:
                 self._alert_late(ready, final)
             self._publish(ready)
+        while self._collator.errors:
+            error = self._collator.errors.pop()
+            self._alert(Finding("internal", internal_error(error), once=repr(type(error))))
         for values in self._by_rank.due(now, final=final):
             self._outputs.to_disk(values)
         self._alert(*self._phases.check(now, final=final))

@@ -5,6 +5,7 @@ import logging
 import multiprocessing.context
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -237,14 +238,18 @@ class Logger:
         values alone. Yields this entry's `StreamingMeans`, which outlives it.
         """
         runtime, step = self._runtime, _optional(whole_number, f"phase {name!r}: step", step)
-        with runtime.lock:
-            runtime.window(starts_clock=False)
-            entered = runtime.recorder.enter_phase(check_key(name), step)
+        thread, outside = threading.get_ident(), runtime.recorder.window()
         try:
+            with runtime.lock:
+                runtime.window(starts_clock=False)
+                entered = runtime.recorder.enter_phase(check_key(name), step)
             yield StreamingMeans._over(entered.values)
-        finally:
             with runtime.lock:
                 runtime.recorder.exit_phase(entered)
+        except BaseException:  # Ctrl-C may have come halfway in, or halfway out
+            with runtime.lock:
+                runtime.recorder.exit_phase_of(thread, unless=outside)
+            raise
 
     @eager
     def timer(self, name: str, *, host: bool = False) -> contextlib.AbstractContextManager[None]:

@@ -187,6 +187,11 @@ class Recorder:
         self._entered = {key: one for key, one in self._entered.items() if not one.heading}
         self._on_close(len(self.phases))
 
+    def exit_phase_of(self, thread: int, *, unless: Window) -> None:
+        for phase in self._entered.values():
+            if phase.thread == thread and phase is not unless:
+                self.exit_phase(phase)
+
     def finish(self, *, is_orderly: bool) -> list[Window]:
         """Close what is open, and return it. Unless orderly, it makes no device call."""
         closed: list[Window] = list(self._entered.values())

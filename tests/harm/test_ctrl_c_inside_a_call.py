@@ -59,9 +59,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_the_script_goes_on_and_every_other_value_is_kept(tmp_path, name, request):
-    if name == "phase":
-        request.applymarker(pytest.mark.xfail(reason="the phase can stay entered"))
+def test_the_script_goes_on_and_every_other_value_is_kept(tmp_path, name):
     with quiet(tmp_path, every=10) as log:
         for line in itertools.count():
             log.scalar("loss", 1.0)

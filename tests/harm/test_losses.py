@@ -161,7 +161,6 @@ def merge_badly(rank, directory):
         train(log, 3)
 
 
-@pytest.mark.xfail(reason="the row holds up those behind it")
 def test_a_bug_in_the_merge_is_called_a_bug_and_costs_only_its_row(tmp_path):
     on_ranks(2, merge_badly, tmp_path)
     [alert] = alerts(tmp_path)
