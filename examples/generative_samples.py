@@ -121,7 +121,9 @@ def main():
     model = Autoencoder().to(device)
     ddp, optimizer = DistributedDataParallel(model), torch.optim.Adam(model.parameters(), 3e-3)
 
-    with distlog.Logger(args.out, total_steps=args.steps, config=args, sinks=args.sinks) as log:
+    with distlog.Logger(
+        args.out, start_step=0, total_steps=args.steps, config=args, sinks=args.sinks
+    ) as log:
         schedule = distlog.Every(200, warmup=True, first=True)
         samples = distlog.SampleLogger(
             log, every=schedule, value_range=(0, 1), seed=0, columns=4, videos_kwargs={"frames": 16}

@@ -60,7 +60,12 @@ def test_python_blocks_run_on_two_ranks():
 def test_commands_parse():
     lines = [line for _, code in blocks("sh") for line in code.splitlines()]
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("distlog ")]
-    assert {parser().parse_args(words).command for words in commands} == {"demo", "show", "export", "report"}
+    assert {parser().parse_args(words).command for words in commands} == {
+        "demo",
+        "show",
+        "export",
+        "report",
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

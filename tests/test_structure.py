@@ -25,7 +25,7 @@ MODULES = [
 
 def test_imports_point_down_the_layers():
     package = Path(distlog.__file__).parent
-    assert {path.parent.name for path in package.glob("*/__init__.py")} <= set(LAYERS)
+    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(LAYERS)
     for path in package.glob("*/**/*.py"):
         allowed = LAYERS[: LAYERS.index(path.relative_to(package).parts[0]) + 1]
         for node in ast.walk(ast.parse(path.read_text())):

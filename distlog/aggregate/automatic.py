@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from distlog.aggregate.partial import STEP_TIME, Measure, Rule
-from distlog.stats.scalars import add_up
+from distlog.stats.kinds.scalars import add_up
 
 
 class ByRank(NamedTuple):

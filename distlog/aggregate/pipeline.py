@@ -15,8 +15,8 @@ from distlog.aggregate.rank_values import RankValueLog
 from distlog.aggregate.rows import Finding, Stage
 from distlog.aggregate.totals import Totals
 from distlog.job.notice import internal_error
-from distlog.run.directory import RankValues
 from distlog.run.records import Histogram, Row
+from distlog.run.writing.directory import RankValues
 
 
 class Records(NamedTuple):

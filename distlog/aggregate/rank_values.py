@@ -7,7 +7,7 @@ import numpy as np
 from distlog.aggregate.automatic import ByRank
 from distlog.aggregate.partial import WindowId
 from distlog.device.readback import Array
-from distlog.run.directory import RankValues
+from distlog.run.writing.directory import RankValues
 
 MOST_UNMERGED = 64  # ranks
 BYTES_PER_SECOND, FIRST_BYTES = 1_100, 4_000_000  # under 100 MB a day

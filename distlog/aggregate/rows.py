@@ -7,7 +7,7 @@ from distlog.aggregate.automatic import Automatic, summarise
 from distlog.aggregate.partial import Heading, Partial
 from distlog.collectives.rollcall import contrast
 from distlog.stats import tables
-from distlog.stats.kind import Bins
+from distlog.stats.kinds.kind import Bins
 
 
 class Finding(NamedTuple):

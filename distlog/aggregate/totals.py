@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from distlog.aggregate.partial import AMOUNT_KEYS, Start
 from distlog.aggregate.rows import Draft, Finding
-from distlog.run.history import Earlier
+from distlog.run.writing.history import Earlier
 
 _MOST_ROWS = 20_000  # more than the collator can keep for correction
 

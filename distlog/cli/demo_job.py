@@ -63,7 +63,9 @@ def main(directory: str) -> None:
     optimizer = torch.optim.Adam(model.parameters(), config["lr"])
     batches = (random_blobs(int(config["batch_size"]), device) for _ in range(STEPS))
 
-    with distlog.Logger(directory, every=20, total_steps=STEPS, config=config, name="demo") as log:
+    with distlog.Logger(
+        directory, every=20, start_step=0, total_steps=STEPS, config=config, name="demo"
+    ) as log:
         for x in log.iterate(batches):
             with log.timer("forward"):
                 loss = (ddp(x) - x).square().mean()

@@ -12,8 +12,8 @@ from distlog.collectives.rollcall import Group, agree, contrast
 from distlog.job.eager import eager
 from distlog.job.errors import RankMismatchError
 from distlog.stats.accumulator import Accumulator
+from distlog.stats.kinds.scalars import add_up
 from distlog.stats.samples import By, Names, Value
-from distlog.stats.scalars import add_up
 from distlog.stats.tables import Table, conflicts, from_plain, merge, results, to_plain
 
 _LONE_KEY = "value"

@@ -15,13 +15,17 @@ class Mark(NamedTuple):
     device: torch.device | None = None
 
 
-def mark(device: torch.device | None) -> Mark:
-    """Now, as `device` will see it once its queued work is done. None means the host."""
+def mark(device: torch.device | None, replaced: Mark | None = None) -> Mark:
+    """Now, as `device` will see it once its queued work is done. None means the host.
+
+    A mark that this one replaces gives up its event.
+    """
     stream = None if device is None else streams.current(device)
     # An event captured into a graph is never recorded, so it could not be read.
     if stream is None or stream.is_capturing():
         return Mark(time.perf_counter())
-    return Mark(time.perf_counter(), stream.record(timed=True), stream.device)
+    spare = replaced.event if replaced and replaced.device is stream.device else None
+    return Mark(time.perf_counter(), stream.record(timed=True, again=spare), stream.device)
 
 
 class Span(NamedTuple):

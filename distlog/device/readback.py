@@ -17,6 +17,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 _SMALLEST_BLOCK = 2**16
 _LAP = 2**16  # far more fences than a stream can have queued
+_AT_ONCE, _MOST_SLOTS = 64, 2048
 
 
 class _Block:
@@ -24,17 +25,21 @@ class _Block:
 
     def __init__(self, stream: Stream, size: int) -> None:
         self.size = size
-        self._views: dict[torch.dtype, tuple[torch.Tensor, Array]] = {}
+        self._slots: dict[tuple[torch.dtype, int, int], tuple[torch.Tensor, Array]] = {}
         with torch.inference_mode(False):  # so that it can be written in any mode
             self._bytes, self._array = stream.host_memory(size)
 
-    def view(self, dtype: torch.dtype) -> tuple[torch.Tensor, Array]:
-        if dtype not in self._views:
-            with torch.inference_mode(False):
-                tensor = self._bytes.view(dtype)
+    def slot(self, dtype: torch.dtype, start: int, size: int) -> tuple[torch.Tensor, Array]:
+        """Some of the bytes, twice. Windows mostly repeat their calls, so the views are kept."""
+        if (found := self._slots.get((dtype, start, size))) is None:
+            if len(self._slots) >= _MOST_SLOTS:
+                self._slots.clear()
             name = "uint16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")
-            self._views[dtype] = tensor, self._array.view(name)
-        return self._views[dtype]
+            with torch.inference_mode(False):
+                tensor = self._bytes[start : start + size].view(dtype)
+            found = tensor, self._array[start : start + size].view(name)
+            self._slots[dtype, start, size] = found
+        return found
 
 
 class _Channel:
@@ -46,10 +51,12 @@ class _Channel:
         self._lock = threading.RLock()  # fences must enter the stream in the order of their numbers
         self._issued = 0
         self._table = _Block(stream, 4 * _LAP)
-        table, numbers = self._table.view(torch.int32)
+        table, numbers = self._table.slot(torch.int32, 0, 4 * _LAP)
         numbers[:] = np.arange(_LAP)
-        self._numbers = stream.upload(table)
-        self._cell, self._latest = _Block(stream, 4).view(torch.int32)
+        with torch.inference_mode(False):
+            self._numbers = stream.upload(table)
+        self._next: tuple[int, tuple[torch.Tensor, ...]] = -1, ()  # views, cheaper made together
+        self._cell, self._latest = _Block(stream, 4).slot(torch.int32, 0, 4)
 
     def block(self, least: int) -> _Block:
         size = max(_SMALLEST_BLOCK, 1 << (least - 1).bit_length())
@@ -61,7 +68,10 @@ class _Channel:
     def fence(self) -> int:
         with self._lock, self.stream.entered():
             self._issued = number = self._issued + 1
-            self.stream.copy_into(self._cell, self._numbers.narrow(0, number % _LAP, 1))
+            first = number - number % _AT_ONCE
+            if self._next[0] != first:
+                self._next = first, self._numbers.narrow(0, first % _LAP, _AT_ONCE).unbind()
+            self.stream.copy_into(self._cell, self._next[1][number - first])
         return number
 
     def has_reached(self, number: int) -> bool:
@@ -84,7 +94,7 @@ class Readback:
 
     def copy(self, tensor: torch.Tensor, stream: Stream) -> Array:
         """The tensor's elements, flat. They are garbage until the next fence has passed."""
-        size, width = tensor.nbytes, tensor.itemsize
+        size = tensor.nbytes
         filling = self._filling.get(stream)
         if filling is None or filling[2] + size > filling[1].size:
             channel = _channels.get(stream) or _channels.setdefault(stream, _Channel(stream))
@@ -93,10 +103,9 @@ class Readback:
         channel, block, used = filling
         self._filling[stream] = channel, block, used + (size + 7) // 8 * 8
         self.unfenced.add(channel)
-        slots, array = block.view(tensor.dtype)
-        place = slice(used // width, (used + size) // width)
-        stream.copy_into(slots[place], tensor if tensor.ndim < 2 else tensor.reshape(-1))
-        return array[place]
+        slot, array = block.slot(tensor.dtype, used, size)
+        stream.copy_into(slot, tensor if tensor.ndim < 2 else tensor.reshape(-1))
+        return array
 
     def fence(self) -> Fence:
         """Behind every copy since the last `unfenced.clear()`."""

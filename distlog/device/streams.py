@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
+_ALREADY_THERE = contextlib.nullcontext()
+
 
 class Event(Protocol):
     def query(self) -> bool: ...
@@ -19,8 +21,9 @@ class Event(Protocol):
 class Stream:
     """One ordered queue of device work."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, handle: int) -> None:
         self.device = device
+        self._can_capture = device.type == "cuda" and handle != 0  # the default stream cannot
         self._runtime: Any = getattr(torch, device.type, None)
         current = getattr(self._runtime, "current_stream", None)
         self._native = current(device) if current else None
@@ -30,17 +33,20 @@ class Stream:
         # Leaving a stream's context selects the current device, which opens a context on it. So
         # a new thread calls `select` first.
         if self._native is None or current(self.device) is self:
-            return contextlib.nullcontext()
+            return _ALREADY_THERE
         return self._runtime.stream(self._native)  # type: ignore[no-any-return]
 
     def is_capturing(self) -> bool:
-        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return self._can_capture and torch.cuda.is_current_stream_capturing()
 
-    def record(self, *, timed: bool) -> Event | None:
-        """An event behind the work queued so far, or None on a device without events."""
-        if not hasattr(self._runtime, "Event"):
+    def record(self, *, timed: bool, again: Event | None = None) -> Event | None:
+        """An event behind the work queued so far, or None on a device without events.
+
+        Moving an event that is no longer needed, `again`, costs less than making one.
+        """
+        if again is None and not hasattr(self._runtime, "Event"):
             return None
-        event = self._runtime.Event(enable_timing=timed)
+        event: Any = again or self._runtime.Event(enable_timing=timed)
         event.record(*(() if self._native is None else (self._native,)))
         return event  # type: ignore[no-any-return]
 
@@ -60,30 +66,37 @@ class Stream:
         return host_memory.to(self.device, non_blocking=self._pins)
 
 
-_known: dict[tuple[torch.device, int], Stream] = {}
-_raw_cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_known: dict[tuple[torch.device | int, int], Stream] = {}
+_cuda_indexes: dict[torch.device, int] = {}
+_raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def current(device: torch.device) -> Stream | None:
     """The device's current stream, or None for the CPU."""
+    if (index := _cuda_indexes.get(device)) is not None:
+        return _cuda_stream(index)
     if device.type == "cpu":
         return None
     runtime: Any = getattr(torch, device.type, None)
     if device.index is None and hasattr(runtime, "current_device"):
         device = torch.device(device.type, runtime.current_device())
     if device.type == "cuda" and _raw_cuda_stream:
-        handle = _raw_cuda_stream(device.index)  # current_stream() costs more than a kernel launch
-    elif hasattr(runtime, "current_stream"):
-        handle = runtime.current_stream(device).stream_id
-    else:
-        handle = 0
+        return _cuda_stream(_cuda_indexes.setdefault(device, device.index))
+    handle = runtime.current_stream(device).stream_id if hasattr(runtime, "current_stream") else 0
     if (device, handle) not in _known:
-        _known[device, handle] = Stream(device)
+        _known[device, handle] = Stream(device, handle)
     return _known[device, handle]
 
 
 def of(tensor: torch.Tensor) -> Stream | None:
     return None if tensor.is_cpu else current(tensor.device)
+
+
+def _cuda_stream(index: int) -> Stream:
+    place = index, _raw_cuda_stream(index)  # current_stream() costs more than a kernel launch
+    if place not in _known:
+        _known[place] = Stream(torch.device("cuda", index), place[1])
+    return _known[place]
 
 
 def is_capturing(device: torch.device | None) -> bool:

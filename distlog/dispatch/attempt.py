@@ -12,10 +12,10 @@ from distlog.job.threads import start_thread
 from distlog.output.fan_out import FanOut
 from distlog.output.stderr import Stderr
 from distlog.recording.intake import Intake
-from distlog.run import history
-from distlog.run.directory import RunDirectory
-from distlog.run.history import Earlier
 from distlog.run.records import Progress, RunInfo
+from distlog.run.writing import history
+from distlog.run.writing.directory import RunDirectory
+from distlog.run.writing.history import Earlier
 
 
 class Attempt:

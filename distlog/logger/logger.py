@@ -25,7 +25,7 @@ from distlog.media.draft import Draft
 from distlog.recording.timers import TimedBlock, TimedLoader
 from distlog.run.config import plain_config
 from distlog.sinks import Sink
-from distlog.stats.distribution import checked_quantiles
+from distlog.stats.kinds.distribution import checked_quantiles
 from distlog.stats.samples import By, Names, Value
 
 T = TypeVar("T")
@@ -139,10 +139,7 @@ class Logger:
         """
         runtime = self._runtime
         with runtime.lock:
-            if by is None and names is None:
-                runtime.window().values.add(key, value, weight, op)
-            else:
-                runtime.window().values.add_many({key: value}, weight, op, by, names)
+            runtime.window().values.add(key, value, weight, op, by, names)
 
     @eager
     def scalars(

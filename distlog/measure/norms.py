@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from distlog.device import streams
@@ -46,7 +45,7 @@ def paired_norms(parameters: list[torch.Tensor]) -> list[NormTable]:
             tables.append(NormTable(owners, norms(gradients + owners).view(2, -1)))
             continue
         stacked = torch.stack(gradients + owners).reshape(2, len(owners), owners[0].numel())
-        wide = stacked.cdouble() if stacked.is_complex() else stacked.double()
+        wide = stacked.to(torch.complex128 if stacked.is_complex() else torch.float64)
         tables.append(NormTable(owners, torch.linalg.vector_norm(wide, dim=2)))
     return tables
 
@@ -123,8 +122,8 @@ def _wide_norms(tensors: list[torch.Tensor]) -> list[float]:
 
 
 def _host_numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
-    """DLPack shares host memory and refuses a device's, so this can never wait for one."""
-    return list(np.from_dlpack(torch.stack(list(scalars))).tolist())
+    """NumPy refuses a device's memory, so this can never wait for one."""
+    return list(torch.stack(list(scalars)).numpy().tolist())
 
 
 def _block_norms(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -13,9 +13,9 @@ from distlog.output.queue import OutputQueue
 from distlog.output.stderr import Stderr
 from distlog.recording.intake import Intake
 from distlog.run import media_files
-from distlog.run.directory import RunDirectory
-from distlog.run.provenance import git_facts
 from distlog.run.records import Alert, Media, Record, Row, RunInfo
+from distlog.run.writing.directory import RunDirectory
+from distlog.run.writing.provenance import git_facts
 from distlog.shutdown.endings import run_first_at_exit
 from distlog.sinks import Console, Sink, TensorBoard
 

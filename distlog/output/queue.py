@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.job.threads import start_thread
-from distlog.run.directory import RankValues
 from distlog.run.records import Alert, Row
+from distlog.run.writing.directory import RankValues
 
 # In units of one number, which is up to 100 bytes of Python objects.
 CAPACITY = 200_000

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from distlog.run import manifest
-from distlog.run.appender import Appender
 from distlog.run.records import Alert, Message
+from distlog.run.writing.appender import Appender
 from distlog.sinks.formatting import printable
 
 

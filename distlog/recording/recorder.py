@@ -90,10 +90,10 @@ class Recorder:
             window.began = self.now()
         return self.training[-1].began is not None
 
-    def now(self) -> Mark:
+    def now(self, replaced: Mark | None = None) -> Mark:
         if self.device is None:
             self.device = streams.active_accelerator()
-        return mark(self.device)
+        return mark(self.device, replaced)
 
     def begin_timing(self, window: Window, host: bool) -> Mark:
         if self.has_stepped:  # each step looks for an accelerator, which is often enough
@@ -226,7 +226,8 @@ class Recorder:
             raise RuntimeError(f"{call} during CUDA graph capture; call it after each replay")
 
     def _count_steps(self, steps: int, amounts: list[Any], closes: bool) -> None:
-        window, now = self.training[-1], self.now()
+        window = self.training[-1]
+        now = self.now(None if window.ended is window.began else window.ended)
         # Values come after the work that made them, so unless a timer or iterate() came first the
         # clock missed part of the first step. It is then timed only if the window has no other.
         is_timed = self.has_stepped or self._saw_step_begin or (closes and window.began is not None)

@@ -22,9 +22,9 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from distlog.job.checks import MAX_KEYS
-from distlog.run.appender import Appender
 from distlog.run.config import flatten
 from distlog.run.records import Alert, Histogram, Media, Record, Row, Table, Text
+from distlog.run.writing.appender import Appender
 from distlog.sinks.formatting import cell
 
 try:

@@ -59,17 +59,6 @@ def is_timing(key: str) -> bool:
     return (key.startswith("time/") or "/time/" in key) and not key.endswith("_rank")
 
 
-def natural_key(key: str) -> tuple[list[tuple[str, int, str]], str]:
-    """For sorting, so that a run of digits counts as the number that it spells.
-
-    >>> sorted(["t/10", "t/2", "t", "t/²"], key=natural_key)
-    ['t', 't/2', 't/10', 't/²']
-    """
-    # By length and then by text, since int() refuses very long numbers.
-    pieces = re.findall("([^0-9]*)([0-9]*)", key)
-    return [(text, len(n.lstrip("0")) + bool(n), n.lstrip("0")) for text, n in pieces], key
-
-
 def cell(value: str | float | None) -> str:
     """A table's cell as text, with every digit of a number."""
     return "" if value is None else str(value)

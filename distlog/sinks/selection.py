@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from distlog.sinks.formatting import natural_key, one_line
+from distlog.run.order import natural_key
+from distlog.sinks.formatting import one_line
 
 _WATCH_DETAILS = ("_max", "_max_rank", "_max_step")
 _WORST_RANK = re.compile("_m(ax|in)(_rank)?$")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from distlog.device.readback import Array, Fence, Readback, has_passed, readable
-from distlog.stats.groups import Groups
+from distlog.stats.kinds.groups import Groups
 from distlog.stats.tables import KINDS, Table
 
 

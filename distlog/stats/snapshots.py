@@ -14,7 +14,7 @@ from distlog.device import streams
 from distlog.device.readback import Array, Readback, host_array
 from distlog.stats import samples
 from distlog.stats.batch import Entry, Form, Lane, LaneName
-from distlog.stats.groups import Groups
+from distlog.stats.kinds.groups import Groups
 from distlog.stats.samples import Checked
 from distlog.stats.tables import KINDS
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distlog.device.readback import Array
-from distlog.stats.distribution import Distribution
-from distlog.stats.kind import Finished, Kind
-from distlog.stats.scalars import Extreme, Latest, Mean, Sum
+from distlog.stats.kinds.distribution import Distribution
+from distlog.stats.kinds.kind import Finished, Kind
+from distlog.stats.kinds.scalars import Extreme, Latest, Mean, Sum
 
 KINDS: dict[str, Kind] = {
     "mean": Mean(),

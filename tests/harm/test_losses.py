@@ -16,9 +16,9 @@ import distlog
 from distlog.aggregate import partial
 from distlog.job import store
 from distlog.recording.intake import Intake
-from distlog.run import directory as run_directory
 from distlog.run import lock
-from distlog.run.appender import Appender
+from distlog.run.writing import directory as run_directory
+from distlog.run.writing.appender import Appender
 from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.ranks import Job, on_ranks, processes, until
 

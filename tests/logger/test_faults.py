@@ -22,7 +22,7 @@ from distlog.aggregate.partial import Position
 from distlog.job.store import group_store
 from distlog.output import queue as output_queue
 from distlog.run import manifest
-from distlog.run.directory import RunDirectory
+from distlog.run.writing.directory import RunDirectory
 from distlog.transport import mailbox, outbox
 from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.ranks import Job, on_ranks, until

@@ -11,9 +11,9 @@ import torch
 from omegaconf import OmegaConf
 
 import distlog
-from distlog.run import provenance
 from distlog.run.config import plain_config
 from distlog.run.secrets import is_secret_name
+from distlog.run.writing import provenance
 from tests.support.logs import quiet, train
 
 

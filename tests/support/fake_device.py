@@ -69,10 +69,11 @@ class FakeStream:
     def is_capturing(self):
         return self.owner.capturing
 
-    def record(self, *, timed):
+    def record(self, *, timed, again=None):
         self.owner.called()
-        event = FakeEvent(self)
-        self.queue.append(lambda: setattr(event, "time", self.now))
+        event = again or FakeEvent(self)
+        event.time, event.place = None, (place := object())
+        self.queue.append(lambda: event.place is place and setattr(event, "time", self.now))
         return event
 
     def copy_to_host(self, tensor):

@@ -114,4 +114,3 @@ class Wandb:
                 if "*" not in key:
                     self._run.define_metric(key, step_metric=STEP_KEY)
         self._run.log({**values, STEP_KEY: step})
-

@@ -30,7 +30,6 @@ def save_code(wandb: Any, run: Any, root: Path, name: str) -> None:
         notice(f"sinks.Wandb could not save the code in {root}: {describe(error)}")
 
 
-
 def _source_files(root: Path) -> Iterator[Path]:
     if root.is_file():
         yield root

@@ -70,5 +70,3 @@ def _has_login(settings: Any, base_url: str | None) -> bool:
         logins = netrc.netrc(os.path.expanduser(os.environ.get("NETRC", "~/.netrc")))
         return any(logins.authenticators(host or "") for host in (server.netloc, server.hostname))
     return False
-
-

@@ -9,8 +9,8 @@ import torch
 
 from distlog.device import streams
 from distlog.device.readback import Array, host_array, readable
-from distlog.stats.groups import Groups, neutral
-from distlog.stats.kind import Finished
+from distlog.stats.kinds.groups import Groups, neutral
+from distlog.stats.kinds.kind import Finished
 
 # Past this many terms at once, extended precision takes the place of exact rounding.
 _MOST_EXACT_TERMS = 20_000

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from distlog.device.readback import Array
-from distlog.stats.groups import Groups
+from distlog.stats.kinds.groups import Groups
 
 
 class Bins(NamedTuple):

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from distlog.job.threads import start_thread
-from distlog.run import codec, history, lock, manifest
-from distlog.run.appender import Appender
-from distlog.run.provenance import launch_facts
+from distlog.run import codec, lock, manifest
 from distlog.run.records import Message, Record, Row, RunInfo
+from distlog.run.writing import history
+from distlog.run.writing.appender import Appender
+from distlog.run.writing.provenance import launch_facts
 
 # NFS keeps a dead host's lock until its lease ends, often after 90 s.
 LONGEST_LEASE = 150.0

@@ -16,8 +16,8 @@ import torch
 
 from distlog.device import streams
 from distlog.device.readback import Array, host_array, readable
-from distlog.stats.groups import Groups
-from distlog.stats.kind import Bins, Finished
+from distlog.stats.kinds.groups import Groups
+from distlog.stats.kinds.kind import Bins, Finished
 
 MOST_QUANTILES = 100
 _SHIFT, _HALF = 46, 2**17  # the buckets of negative numbers start at _HALF
@@ -52,9 +52,8 @@ class Distribution:
 
     def fold(self, samples: Array, weights: Array | None, options: Any) -> Array:
         values = samples[:, 0] if weights is None else samples[weights != 0, 0]
-        return self.restore(
-            [np.array([part]).reshape(1, -1) for part in _shrink_on_host(values)], options
-        )[0]
+        shrunk = [np.array([part]).reshape(1, -1) for part in _shrink_on_host(values)]
+        return np.asarray(self.restore(shrunk, options)[0])
 
     def shrink(
         self, samples: torch.Tensor, weights: torch.Tensor | None, groups: Groups
@@ -117,8 +116,8 @@ def _shrink_on_host(values: Array) -> tuple[list[float], Array, int]:
     weight, span = len(values), slice(1, _INFINITE) if values.dtype == float else _FLOAT32
     low, high = (float(values.min()), float(values.max())) if weight else (math.inf, -math.inf)
     if weight and not (math.isfinite(low) and math.isfinite(high)):
-        moments, *rest = _shrink_on_host(values[np.isfinite(values)])
-        return [moments[0], weight, *moments[2:]], *rest
+        moments, dense, first = _shrink_on_host(values[np.isfinite(values)])
+        return [moments[0], weight, *moments[2:]], dense, first
     counts, squares = np.zeros(2 * _HALF, np.int64), 0.0
     with np.errstate(all="ignore"):
         mean = float(values.sum(dtype=float)) / max(weight, 1)
