@@ -28,6 +28,11 @@ def mark(device: torch.device | None, replaced: Mark | None = None) -> Mark:
     return Mark(time.perf_counter(), stream.record(timed=True, again=spare), stream.device)
 
 
+def host_time() -> float:
+    """Cheaper than a mark, for what is timed at every step."""
+    return time.perf_counter()
+
+
 class Span(NamedTuple):
     start: Mark
     end: Mark
@@ -65,10 +70,11 @@ class Stopwatch:
     def is_read(self) -> bool:
         return not self._unread
 
-    def add_since(self, start: Mark, counted: bool) -> None:
+    def add_since(self, start: Mark | float, counted: bool) -> None:
+        """A number is a `host_time()`."""
         self.count += counted
-        if start.event is None:
-            self.seconds += time.perf_counter() - start.host
+        if not isinstance(start, Mark):
+            self.seconds += time.perf_counter() - start
         else:
             self.add(Span(start, mark(start.device)), counted=False)
 

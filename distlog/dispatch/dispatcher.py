@@ -43,11 +43,14 @@ class Dispatcher:
     clock: RunningClock
     rank_log: RankLog
     stderr: Stderr
-    least_level: str  # of the messages that sinks get from this rank
+    is_writer: bool
     is_encoding: Callable[[], bool]
 
     def __post_init__(self) -> None:
         self._log = OutputQueue("log file", self.rank_log, self._log_failed)
+        self._least_level = LEVELS["info" if self.is_writer else "warning"]  # for sinks
+        # The writer's own windows cross no store, and other ranks' news wakes it.
+        self._tick = 2 * TICK if self.is_writer else TICK
         self._ending: Ending | None = None
         self._question: Hashable = None
         self.intake.is_served = True
@@ -65,7 +68,7 @@ class Dispatcher:
         self.role.send(Hello(socket.gethostname(), os.getpid(), machine_id()))
         self._round(0)
         while self._ending is None:
-            self._round(TICK / 7 if self.pickup.is_urgent or self.clock.now < 0.5 else TICK)
+            self._round(TICK / 7 if self.pickup.is_urgent or self.clock.now < 0.5 else self._tick)
         ending = self._ending
         while ending.may_wait_for_device() and (not ending.is_sealed or self.pickup.is_waiting):
             self._round(_HURRIED)
@@ -119,7 +122,7 @@ class Dispatcher:
                 item = dataclasses.replace(item, rank=self.intake.rank)
             if isinstance(item, Message | Alert):
                 for_log.append(item)
-            if not isinstance(item, Message) or LEVELS[item.level] >= LEVELS[self.least_level]:
+            if not isinstance(item, Message) or LEVELS[item.level] >= self._least_level:
                 self.role.send(item)
         if for_log:
             self._log.put(for_log)

@@ -71,9 +71,9 @@ class Background:
         intake.say(
             "debug", f"rank {own} of {size} on {socket.gethostname()}, process {os.getpid()}"
         )
-        level, is_encoding = "info" if self._is_writer else "warning", self.media.is_encoding
+        is_writer, is_encoding = self._is_writer, self.media.is_encoding
         self.dispatcher = Dispatcher(
-            intake, recorder, self._pickup, role, clock, rank_log, stderr, level, is_encoding
+            intake, recorder, self._pickup, role, clock, rank_log, stderr, is_writer, is_encoding
         )
 
     def note_device(self, device: torch.device | None) -> None:

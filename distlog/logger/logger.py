@@ -251,11 +251,6 @@ class Logger:
     @eager
     def timer(self, name: str, *, host: bool = False) -> contextlib.AbstractContextManager[None]:
         """Time a block as `time/NAME`, on the device unless `host`. Local; never waits for it."""
-        if check_key(name) in ("step", "total"):
-            raise ValueError(
-                f"timer {name!r} would replace the automatic time/{name}; give it another name, "
-                "such as 'optimizer'"
-            )
         return TimedBlock(self._runtime, name, host)
 
     def iterate(self, loader: Iterable[T]) -> TimedLoader[T]:

@@ -97,7 +97,7 @@ class Runtime:
             self._attend(starts_clock)
         recorder = self.recorder
         recorder.calls += 1
-        return recorder.window()
+        return recorder.window() if recorder.entered else recorder.training[-1]
 
     def flush(self) -> None:
         self.window(starts_clock=False)

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from distlog.aggregate.partial import DATA_WAIT, UNITS, Heading, Start, WindowId
+from distlog.aggregate.partial import AMOUNT_KEYS, DATA_WAIT, UNITS, Heading, Start, WindowId
 from distlog.device import streams
-from distlog.device.clock import Mark, Span, Stopwatch, mark
+from distlog.device.clock import Mark, Span, Stopwatch, host_time, mark
 from distlog.device.memory import allocator_figures
 from distlog.job.checks import whole_number
 from distlog.loop.every import Every, next_due
@@ -49,8 +49,9 @@ class Recorder:
         self.untimed: deque[Window] = deque()  # closed, but the device has yet to reach their end
         self._every, self._is_watched, self._on_close = every, is_watched, on_close
         self._keeps_windows = keeps_windows
-        self._entered: dict[int, Phase] = {}  # by the thread whose values they take
+        self.entered: dict[int, Phase] = {}  # by the thread whose values they take
         self._stepping_thread = threading.get_ident()
+        self._due: int | None = None  # the next step that closes a window
         self._first_step: tuple[float, int] | None = None
         self._close_is_held = self._saw_step_begin = False
         self._keys_at_count: list[Any] = []  # of the windows that were closed at this count
@@ -58,14 +59,14 @@ class Recorder:
 
     def window(self) -> Window:
         """Where this thread's values go."""
-        if entered := self._entered:
+        if entered := self.entered:
             phase = entered.get(threading.get_ident()) or entered.get(_EVERY_THREAD)
             if phase and not phase.heading:
                 return phase
         return self.training[-1]
 
     def progress(self, total_steps: int | None) -> Progress:
-        left, phase = None, self._entered.get(_EVERY_THREAD)
+        left, phase = None, self.entered.get(_EVERY_THREAD)
         # Wall time per step, so validation counts. The first step, with its warm-up, does not.
         if total_steps and self._first_step and self.count > self._first_step[1]:
             since, first = self._first_step
@@ -95,13 +96,13 @@ class Recorder:
             self.device = streams.active_accelerator()
         return mark(self.device, replaced)
 
-    def begin_timing(self, window: Window, host: bool) -> Mark:
-        if self.has_stepped:  # each step looks for an accelerator, which is often enough
-            return mark(None if host else self.device)
-        self._saw_step_begin |= not window.phase and not window.values.ops
-        return mark(None) if host else self.now()
+    def begin_timing(self, window: Window, host: bool) -> Mark | float:
+        if not self.has_stepped:  # later, each step looks for an accelerator, which is often enough
+            self._saw_step_begin |= not window.phase and not window.values.ops
+            self.device = self.device or (None if host else streams.active_accelerator())
+        return host_time() if host or self.device is None else mark(self.device)
 
-    def end_timing(self, window: Window, name: str, start: Mark, counted: bool = True) -> None:
+    def end_timing(self, window: Window, name: str, start: Mark | float, counted: bool) -> None:
         # A capture runs nothing, so it has no time.
         if self.device is None or not streams.is_capturing(self.device):
             (window.timers.get(name) or window.timer(name)).add_since(start, counted)
@@ -109,7 +110,7 @@ class Recorder:
     def step(self, to: int | None, amounts: list[Any], *, hold: bool = False) -> None:
         """With `hold`, values keep counting toward the new step until a later one begins."""
         self._stepping_thread = threading.get_ident()
-        if self._entered:
+        if self.entered:
             self._check_no_phase()
         target = self.count + 1 if to is None else whole_number("step: to", to)
         if target < self.count:
@@ -120,7 +121,8 @@ class Recorder:
         for place, amount in enumerate(amounts):
             if amount is not None and not (type(amount) is int and 0 <= amount < LARGEST_INT):
                 amounts[place] = _checked_amount(UNITS[place], amount)
-        self._refuse_capture("step()")
+        if self.device is not None:
+            self._refuse_capture("step()")
         previous = self.count
         if self.start is None:
             previous = target - 1
@@ -129,8 +131,9 @@ class Recorder:
             self.training[-1].values.end_step(self.count)
             if target > previous and self._close_is_held:
                 self._close_training(is_short=False)
-        due = next_due(self._every, previous)
-        closes = due is not None and due <= target
+        if not self.has_stepped or (self._due is not None and self._due <= previous):
+            self._due = next_due(self._every, previous)
+        closes = self._due is not None and self._due <= target
         self._count_steps(target - previous, amounts, closes)
         if not hold:
             self.training[-1].values.end_step(target)
@@ -167,8 +170,8 @@ class Recorder:
         at, own_count = (self.count, None) if step is None else (step, self.count)
         phase = Phase(name, at, own_count, thread)
         phase.began, phase.wall_times[0] = self.now(), time.time()
-        is_shared = thread == self._stepping_thread and not self._entered.get(_EVERY_THREAD)
-        self._entered[_EVERY_THREAD if is_shared else thread] = phase
+        is_shared = thread == self._stepping_thread and not self.entered.get(_EVERY_THREAD)
+        self.entered[_EVERY_THREAD if is_shared else thread] = phase
         if self._keeps_windows:
             self.phases[phase] = None
         return phase
@@ -178,24 +181,24 @@ class Recorder:
             assert phase.began is not None
             phase.ended = mark(phase.began.device) if uses_device else None
             phase.wall_times[1] = time.time()
-            is_pause = self._entered.get(_EVERY_THREAD) is phase and self.training[-1].began
+            is_pause = self.entered.get(_EVERY_THREAD) is phase and self.training[-1].began
             if phase.ended and is_pause:
                 self._paused.add(Span(phase.began, phase.ended))
             name, start = WindowId(phase.step, phase.phase), self.start or Start()
             phase.seal(Heading(name, start, False, False, phase.entered_at), fence=uses_device)
             self._await_times(phase, uses_device)
-        self._entered = {key: one for key, one in self._entered.items() if not one.heading}
+        self.entered = {key: one for key, one in self.entered.items() if not one.heading}
         self._on_close(len(self.phases))
 
     def exit_phase_of(self, thread: int, *, unless: Window) -> None:
-        for phase in self._entered.values():
+        for phase in self.entered.values():
             if phase.thread == thread and phase is not unless:
                 self.exit_phase(phase)
 
     def finish(self, *, is_orderly: bool) -> list[Window]:
         """Close what is open, and return it. Unless orderly, it makes no device call."""
-        closed: list[Window] = list(self._entered.values())
-        for phase in self._entered.values():
+        closed: list[Window] = list(self.entered.values())
+        for phase in self.entered.values():
             self.exit_phase(phase, uses_device=is_orderly)
         window = self.training[-1]
         if not window.steps:
@@ -219,10 +222,10 @@ class Recorder:
         if isinstance(phase, Phase) and phase.thread == self._stepping_thread:
             raise RuntimeError(f"step() inside phase {phase.phase!r}; leave the phase first")
         if isinstance(phase, Phase):  # entered before it was known that another thread steps
-            self._entered[phase.thread] = self._entered.pop(_EVERY_THREAD)
+            self.entered[phase.thread] = self.entered.pop(_EVERY_THREAD)
 
     def _refuse_capture(self, call: str) -> None:
-        if self.device is not None and streams.is_capturing(self.device):
+        if streams.is_capturing(self.device):
             raise RuntimeError(f"{call} during CUDA graph capture; call it after each replay")
 
     def _count_steps(self, steps: int, amounts: list[Any], closes: bool) -> None:
@@ -231,13 +234,13 @@ class Recorder:
         # Values come after the work that made them, so unless a timer or iterate() came first the
         # clock missed part of the first step. It is then timed only if the window has no other.
         is_timed = self.has_stepped or self._saw_step_begin or (closes and window.began is not None)
-        for unit, amount in zip(UNITS, amounts, strict=True):
+        for key, amount in zip(AMOUNT_KEYS, amounts, strict=False):
             if amount is not None:
-                key = f"_{unit}" if is_timed else f"{UNTIMED}_{unit}"
-                is_on_device = isinstance(amount, torch.Tensor)
-                window.amounts[key] = window.amounts.get(key, 0) + (0 if is_on_device else amount)
-                if is_on_device:
+                key = key if is_timed else UNTIMED + key
+                if type(amount) is not int and isinstance(amount, torch.Tensor):
                     window.values.add_amount(key, amount)
+                    amount = 0
+                window.amounts[key] = window.amounts.get(key, 0) + amount
         if self._paused.count:
             window.pauses += [self._paused] * is_timed
             self._paused = Stopwatch()

@@ -1,11 +1,13 @@
 """What `Logger.timer` and `Logger.iterate` return."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, Protocol, TypeVar
 
 from distlog.aggregate.partial import DATA_WAIT
 from distlog.device.clock import Mark
+from distlog.job.checks import check_key
 from distlog.job.eager import eager
 from distlog.recording.recorder import Recorder
 from distlog.recording.window import Window
@@ -24,12 +26,22 @@ class Recording(Protocol):
     def window(self) -> Window: ...
 
 
+@functools.lru_cache(maxsize=256)
+def _checked_name(name: str) -> str:
+    if check_key(name) in ("step", "total"):
+        raise ValueError(
+            f"timer {name!r} would replace the automatic time/{name}; give it another name, "
+            "such as 'optimizer'"
+        )
+    return name
+
+
 class TimedBlock:
     __slots__ = ("_host", "_name", "_runtime", "_start")
 
     def __init__(self, runtime: Recording, name: str, host: bool) -> None:
-        self._runtime, self._name, self._host = runtime, name, host
-        self._start: Mark | None = None
+        self._runtime, self._name, self._host = runtime, _checked_name(name), host
+        self._start: Mark | float | None = None
 
     @eager
     def __enter__(self) -> None:
@@ -43,7 +55,7 @@ class TimedBlock:
         runtime, start, self._start = self._runtime, self._start, None
         with runtime.lock:
             if start is not None and not runtime.is_closed:
-                runtime.recorder.end_timing(runtime.window(), self._name, start)
+                runtime.recorder.end_timing(runtime.window(), self._name, start, True)
 
 
 class TimedLoader(Generic[T]):

@@ -46,7 +46,8 @@ def other_ranks(pipe):
             position, first = Position(step, step, calls=serial), step - len(frames)
             box = mailbox.Box(rank.to_bytes(8), state, position, first, frames)
             boxes.append(mailbox.pack_box(serial, box))
-        store.multi_set([mailbox.box_key(rank) for rank in range(1, size)], boxes)
+        for rank, box in enumerate(boxes, 1):  # the store is very slow with one huge multi_set
+            store.set(mailbox.box_key(rank), box)
         store.append(mailbox.LEFT_KEY, b"." * size * (with_window is None))
         pipe.send(None)
 

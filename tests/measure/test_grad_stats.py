@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import math
 from unittest import mock
@@ -120,7 +121,7 @@ def test_squares_that_float32_cannot_hold(request, dtype, on_device):
             for model in (holding((vector, vector)), holding((vector, torch.ones_like(vector)))):
                 assert numbers(model) == pytest.approx(reference(model), rel=1e-5, abs=0)
     model = extreme_model(dtype, sizes=(2, 3000))
-    with no_reads():
+    with no_reads() if on_device else contextlib.nullcontext():  # host memory is read at once
         found = distlog.grad_stats(model, depth=1)
     expected = reference(model) | {
         f"grad_norm/layer/{n}": p.grad.double().norm().item() for n, p in enumerate(model)
