@@ -42,13 +42,22 @@ class _Merged:
     def record(self, phase: str) -> RankValues:
         ranks = np.flatnonzero(sum(counts for _, counts in self._columns.values()))
         columns = {
-            key: [
-                float(f"{total / count:.5g}") if count else None
-                for total, count in zip(totals[ranks].tolist(), counts[ranks].tolist(), strict=True)
-            ]
+            key: _five_digits(totals[ranks], counts[ranks])
             for key, (totals, counts) in self._columns.items()
         }
         return RankValues(self.step, phase or None, self.windows, ranks.tolist(), columns)
+
+
+def _five_digits(totals: Array, counts: Array) -> list[float | None]:
+    with np.errstate(all="ignore"):
+        means = totals / counts
+        shifts = 4 - np.floor(np.log10(np.abs(means)))
+        # Powers of ten are exact up to 1e22, so these come out as the short decimals they are.
+        up, down = 10 ** np.clip(shifts, 0, 22), 10 ** np.clip(-shifts, 0, 22)
+        cells: list[float | None] = (np.rint(means * up / down) * down / up).tolist()
+    for place in np.flatnonzero(~(np.abs(shifts) <= 22) & (means != 0)).tolist():
+        cells[place] = float(f"{means[place]:.5g}") if counts[place] else None
+    return cells
 
 
 class RankValueLog:

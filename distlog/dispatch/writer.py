@@ -186,7 +186,7 @@ class Writer:
             self._malformed(rank, ValueError("it is not a distlog message"))
         for some in delivery.messages:
             windows: dict[bytes, dict[int, bytes]] = {}
-            for rank, message in some:
+            for rank, message in some.items():
                 if parts := messages.split_window(message):
                     windows.setdefault(parts[0], {})[rank] = parts[1]
                     continue

@@ -5,7 +5,7 @@ import math
 import secrets
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Delivery(NamedTuple):
     full collections, which stop training for 0.1 s each.
     """
 
-    messages: list[list[tuple[int, bytes]]]  # each rank's first, then each rank's second, ...
+    messages: list[dict[int, bytes]]  # each rank's first, then each rank's second, ...
     boxes: dict[int, Box]
     malformed: list[int]
     size: int
@@ -142,7 +142,7 @@ class Inbox:
             sender.serial = b""
 
     def _read_boxes(self, store: Store, senders: list[_Sender]) -> Delivery:
-        rounds: list[list[tuple[int, bytes]]] = []
+        rounds: dict[int, dict[int, bytes]] = defaultdict(dict)
         boxes, malformed, to_confirm, size = {}, [], [], 0
         for sender, data in zip(
             senders, store.multi_get([s.keys[0] for s in senders]), strict=True
@@ -155,13 +155,11 @@ class Inbox:
             except messages.MALFORMED:
                 malformed.append(sender.rank)
                 continue
-            for place, message in enumerate(sender.read(box)):
-                if place == len(rounds):
-                    rounds.append([])
-                rounds[place].append((sender.rank, message))
-            if box.frames or box.state == mailbox.CLOSED:
+            if box.frames or box.state == mailbox.CLOSED or box.nonce != sender.nonce:
                 to_confirm.append((sender, box.state == mailbox.CLOSED))
-        delivery = Delivery(rounds, boxes, malformed, size)
+                for place, message in enumerate(sender.read(box)):
+                    rounds[place][sender.rank] = message
+        delivery = Delivery(list(rounds.values()), boxes, malformed, size)
         with self._lock:
             if self._leave_by is not None or not size:
                 return Delivery([], {}, [], 0)

@@ -18,6 +18,7 @@ from distlog.stats.tables import KINDS, OUTSIDE, Table
 MALFORMED = (*codec.MALFORMED, struct.error)
 _SUFFIXES = {"png", "gif", "mp4", "wav", "flac"}
 _LENGTH = struct.Struct("<cI")
+_START = _LENGTH.size
 
 
 class Hello(NamedTuple):
@@ -109,10 +110,8 @@ def _split_cells(states: Array, cells: list[bytes]) -> tuple[str, Array]:
 
 def split_window(message: bytes) -> tuple[bytes, bytes] | None:
     """A window's head and body, or None for any other message."""
-    if message[:1] != _WINDOW:
-        return None
-    end = _LENGTH.size + int.from_bytes(message[1 : _LENGTH.size], "little")
-    return message[_LENGTH.size : end], message[end:]
+    tag, size = _LENGTH.unpack_from(message) if len(message) >= _START else (b"", 0)
+    return (message[_START : _START + size], message[_START + size :]) if tag == _WINDOW else None
 
 
 def unpack_windows(

@@ -3,6 +3,8 @@
 Needs only the required dependencies: python -m scripts.bench gpu
 """
 
+import collections
+import functools
 import statistics
 import sys
 import time
@@ -13,7 +15,7 @@ import distlog
 from scripts.bench.turns import compare, default_sinks, say, take_turns, threads_cpu
 
 KEYS = ["loss", *(f"key{i}" for i in range(19))]
-ROUNDS, STEPS = 300, 5
+ROUNDS = 1000
 
 
 def main(scratch):
@@ -25,51 +27,51 @@ def main(scratch):
 
 
 def launch_bound_step(scratch):
-    """In short turns, since the host's speed drifts by more than logging costs.
+    """The contestants take turns at every step, since the host drifts by more than logging costs.
 
-    The Logger's threads run in everyone's turns, so their CPU time is added to its own figure.
+    The Logger's threads run in everyone's turns, so their CPU time is given apart.
     """
     layers = [torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()) for _ in range(100)]
     model, batch = torch.nn.Sequential(*layers).cuda(), torch.rand(32, 64, device="cuda")
-    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    optimizer, pinned = torch.optim.SGD(model.parameters(), 1e-6), torch.zeros(20).pin_memory()
+    in_calls = collections.defaultdict(list)
 
-    def turn(record):
+    def step(name):
         began = time.perf_counter()
-        for _ in range(STEPS):
-            output = model(batch)
-            output.square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            values = dict(zip(KEYS, output.detach()[0, :20], strict=True))
-            called = time.perf_counter()
-            record(values)
-            in_calls.setdefault(record, []).append(time.perf_counter() - called)
-        return (time.perf_counter() - began) / STEPS
+        output = model(batch)
+        output.square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        values, record = dict(zip(KEYS, output.detach()[0, :20], strict=True)), records[name]
+        called = time.perf_counter()
+        record(values)
+        ended = time.perf_counter()
+        in_calls[name].append(ended - called)
+        return ended - began
 
-    def with_distlog(values):
-        log.scalars(values, weight=32)
-        log.step(samples=32)
-
-    records = {"no logging": lambda values: None, "distlog": with_distlog}
-    records[".item()"] = lambda values: [value.item() for value in values.values()]
-    in_calls = {}
+    records = {
+        "no logging": lambda values: None,
+        "distlog": lambda values: (log.scalars(values, weight=32), log.step(samples=32)),
+        "one stack and one copy": lambda values: pinned.copy_(
+            torch.stack([*values.values()]), True
+        ),
+        ".item()": lambda values: [value.item() for value in values.values()],
+    }
     with distlog.Logger(scratch / "step", sinks=default_sinks()) as log:
-        turns = {name: lambda record=record: turn(record) for name, record in records.items()}
-        take_turns(turns, 20)
-        in_calls, before, began = {}, threads_cpu(), time.perf_counter()
+        turns = {name: functools.partial(step, name) for name in records}
+        take_turns(turns, 110)
+        in_calls.clear()
+        before, began = threads_cpu(), time.perf_counter()
         results = take_turns(turns, ROUNDS)
-        in_threads, wall = threads_cpu() - before, time.perf_counter() - began
-    step = statistics.median(results["no logging"])
-    for name in ("distlog", ".item()"):
+        in_threads = (threads_cpu() - before) / (time.perf_counter() - began)
+    plain = statistics.median(results["no logging"])
+    for name in [*records][1:]:
         compare(
             f"a step that logs 20 scalars with {name}", results, own=name, overhead=["no logging"]
         )
-        say(
-            f"    {statistics.mean(in_calls[records[name]]) / step:.2%} of the step is in its calls"
-        )
-    logged = sum(results["distlog"]) * STEPS
-    say(f"  distlog's threads: {in_threads / wall:.2%} of a core throughout, which would be")
-    say(f"    {in_threads / logged:.2%} if it were all charged to the turns that log")
+        mean, median = (of(in_calls[name]) / plain for of in (statistics.mean, statistics.median))
+        say(f"    its calls take {mean:.2%} of the step on average, and {median:.2%} in the median")
+    say(f"  distlog's threads take {in_threads:.2%} of a core, with a quarter of the steps logged")
 
 
 def large_tensors(scratch):

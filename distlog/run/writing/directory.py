@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import math
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import msgspec
 
 from distlog.job.threads import start_thread
 from distlog.run import codec, lock, manifest
@@ -106,7 +109,7 @@ class RunDirectory:
                 record = dataclasses.replace(record, attempt=self.attempt)
             self._files["metrics"].add(codec.line(codec.row_fields(record)))
         elif isinstance(record, RankValues):
-            self._files["ranks"].add(codec.line(self._rank_fields(record)))
+            self._files["ranks"].add(msgspec.json.encode(self._rank_fields(record)) + b"\n")
         else:
             fields = codec.event_fields(record, self.path)
             self._files["events"].add(codec.line(fields | {"attempt": self.attempt}))
@@ -181,8 +184,12 @@ class RunDirectory:
     def _rank_fields(self, values: RankValues) -> dict[str, Any]:
         fields = {"_step": values.step, "_time": time.time(), "_phase": values.phase}
         fields |= {"_attempt": self.attempt, "_windows": values.windows}
-        columns = values.columns.items()
-        cells = {key: [cell and codec.strict(cell) for cell in column] for key, column in columns}
+        cells = {
+            key: column
+            if math.isfinite(sum(filter(None, column)))
+            else [cell and codec.strict(cell) for cell in column]
+            for key, column in values.columns.items()
+        }
         return {**fields, "_ranks": values.ranks, **cells}
 
     def _with_this_attempt(self) -> dict[str, Any]:
