@@ -124,3 +124,24 @@ def test_format_1_still_opens_and_resumes(tmp_path):
     means.load_state_dict(states["StreamingMeans"])
     means.update({"loss": 11.0})
     assert means.compute() == {"loss": 2, "tokens": 2**60 + 1}
+
+
+def test_a_run_with_every_newer_kind_of_record_still_opens_and_resumes(tmp_path):
+    directory = shutil.copytree(FIXTURES / "format1-additions/run", tmp_path / "run")
+    run, tokens = distlog.read(directory), 2 * (2**55 + 1)
+    assert (run.skipped, run.series("total/tokens")[70]) == (0, 70 * tokens)
+    row = {key: run.series(key)[60] for key in ("accuracy/dog", "reward/count", "loss_max_step")}
+    assert row == {"accuracy/dog": 0.25, "reward/count": 60, "loss_max_step": 57}
+    assert run.by_rank("loss_max")[60] == {0: 2, 1: 20}
+    assert list(run.by_rank("system/ram_percent")[10]) == [0]
+    assert [alert.kind for alert in run.alerts] == ["derive", "spike", "resume", "lost"]
+    events = {event.key: event for event in run.events}
+    assert str(events["val/answers"].columns) == str(
+        {"prompt": ("<b>a</b>", "NaN"), "score": (0.5, float("nan"))}
+    )
+    assert (sum(events["reward"].counts), events["val/speech"].captions) == (30, ("two",))
+    assert [path.is_file() for path in run.media("val/speech")[60]] == [True, True]
+    assert run.time_spent["phase/val"] == run.series("val/time/total")[60]
+    with quiet(directory, start_step=70) as log:
+        log.step(tokens=1)
+    assert written(directory, "total/tokens")[71] == 70 * tokens + 1
