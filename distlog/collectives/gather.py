@@ -1,6 +1,5 @@
 """Gathering batches along any axis."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from distlog.collectives.rollcall import Group, agree, members
 from distlog.device import streams
 from distlog.device.transfer import as_bytes
 from distlog.job.eager import eager
+from distlog.job.notice import warn_caller
 
 _has_warned = False
 
@@ -144,9 +144,8 @@ def _warn_once(share: Share) -> None:
     global _has_warned
     if not _has_warned and (path := share.doubtful_list()) is not None:
         _has_warned = True
-        warnings.warn(
+        warn_caller(
             f"gather: {name_leaf(path)} is a list that looks like samples, but it was taken as "
             "structure: each item is joined with the item at that position on the other ranks. "
-            "Pass lists='batch' to keep the items whole, or lists='structure' if you mean this.",
-            stacklevel=3,
+            "Pass lists='batch' to keep the items whole, or lists='structure' if you mean this."
         )

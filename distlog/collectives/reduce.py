@@ -3,7 +3,6 @@
 import functools
 import math
 import statistics
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, overload
 
@@ -11,6 +10,7 @@ from distlog.collectives.elementwise import reduce_elementwise
 from distlog.collectives.rollcall import Group, agree, contrast
 from distlog.job.eager import eager
 from distlog.job.errors import RankMismatchError
+from distlog.job.notice import warn_caller
 from distlog.stats.accumulator import Accumulator
 from distlog.stats.kinds.scalars import add_up
 from distlog.stats.samples import By, Names, Value
@@ -144,7 +144,7 @@ def reduce_tables(
 
 def _warned(values: dict[str, float], messages: list[str]) -> dict[str, float]:
     for message in messages:
-        warnings.warn(message, stacklevel=4)
+        warn_caller(message)
     return dict(values)
 
 

@@ -1,5 +1,6 @@
 """Keeping `torch.compile` out of distlog's code."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -20,6 +21,21 @@ def eager(function: F) -> F:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     except (AttributeError, TypeError):
-        return cast(F, torch._disable_dynamo(function))
+        function = _with_tracing_off(function, frames)
     function.__dict__["_torchdynamo_disable"] = True
     return function
+
+
+def _with_tracing_off(function: F, frames: Any) -> F:
+    """For an older torch, whose own wrapper would import dynamo inside the first Logger call."""
+
+    @functools.wraps(function)
+    def untraced(*args: Any, **kwargs: Any) -> Any:
+        tracer = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(tracer)
+
+    frames.skip_code(untraced.__code__)
+    return cast(F, untraced)

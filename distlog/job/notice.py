@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import traceback
+import warnings
 from typing import TextIO
 
 
@@ -25,6 +26,14 @@ def notice(text: str) -> None:
     """Print to stderr. Unlike `warnings.warn`, no filter can turn this into an exception."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         emit(sys.stderr, f"distlog: {text}\n")
+
+
+def warn_caller(text: str) -> None:
+    """A warning that points at the line which called distlog."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("distlog."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)
 
 
 def internal_error(error: BaseException) -> str:

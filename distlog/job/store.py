@@ -72,7 +72,9 @@ class StoreFinder:
             self._held = dist.PrefixStore("distlog", store)
             self.is_served_here = lives_in_rank_zero(store) and dist.get_rank() == 0
         if self.is_served_here and _is_tcp(store) and _bare(store).port == _bare(self._held).port:
-            self._watched = weakref.finalize(store, self._forget_group, os.getpid())
+            self._watched = weakref.finalize(
+                store, self._forget_group, os.getpid(), dist.get_world_size()
+            )
             self._watched.atexit = False
 
     def connect(self, prefix: str, world_size: int, timeout: float) -> Store | None:
@@ -100,7 +102,7 @@ class StoreFinder:
             self._watched.detach()
         self._held, self.is_served_here = None, False
 
-    def _forget_group(self, pid: int) -> None:
+    def _forget_group(self, pid: int, size: int) -> None:
         """Runs inside `destroy_process_group()`, which would have ended a store that is not held.
 
         A second group on the same port shares this server, and must not find the first one's keys.
@@ -108,18 +110,19 @@ class StoreFinder:
         store = _bare(self._held)
         if store is not None and pid == os.getpid():
             with contextlib.suppress(RuntimeError):
-                for key in _group_keys(store):
+                for key in _group_keys(store, size):
                     store.delete_key(key)
 
 
-def _group_keys(store: Store) -> list[str]:
+def _group_keys(store: Store, size: int) -> list[str]:
     if hasattr(store, "list_keys"):
         return [
             k for k in store.list_keys() if k.startswith("default_pg/") and "/distlog/" not in k
         ]
     # An older torch cannot list keys. These are where gloo and NCCL meet for the first groups.
-    places = [f"default_pg/{group}//{device}//" for group in range(4) for device in ("cpu", "cuda")]
-    names = ["0", *(f"0/{form}{rank}" for form in ("", "rank_") for rank in range(64))]
+    groups = ["0", *(f"0//{number}" for number in range(1, 9))]
+    places = [f"default_pg/{group}//{device}//" for group in groups for device in ("cpu", "cuda")]
+    names = ["0", *(f"0/{form}{rank}" for form in ("", "rank_") for rank in range(size))]
     return [place + name for place in places for name in names]
 
 

@@ -1,13 +1,13 @@
 """Writing media files without a Logger."""
 
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from distlog.job.checks import whole_number
 from distlog.job.eager import eager
+from distlog.job.notice import warn_caller
 from distlog.job.ranks import in_loader_worker, rank, world_size
 from distlog.media.audio import audio_draft, find_waves
 from distlog.media.draft import Draft, Encoded
@@ -131,7 +131,7 @@ def _save(path: str | os.PathLike[str], draft: Draft | None, from_ranks: FromRan
     [encoded] = draft.encode_now(notes.__setitem__)
     assert isinstance(encoded, Encoded)
     for note in notes.values():
-        warnings.warn(note, stacklevel=3)
+        warn_caller(note)
     target = Path(path).expanduser()
     suffix = target.suffix.lower()
     data = encoded.files.get(suffix[1:]) or _converted(encoded.files["png"], suffix)
