@@ -18,7 +18,7 @@ from scripts.bench.turns import (
 )
 
 KEYS = ["loss", *(f"key{i}" for i in range(19))]  # the loss is watched
-ROUNDS, STEPS, WARM_UP, EVERY = 31, 100, 30, 10
+ROUNDS, STEPS, WARM_UP, EVERY = 21, 100, 30, 10
 
 
 class Loop:
