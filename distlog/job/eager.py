@@ -37,5 +37,5 @@ def _with_tracing_off(function: F, frames: Any) -> F:
         finally:
             frames.set_eval_frame(tracer)
 
-    frames.skip_code(untraced.__code__)
+    frames.skip_code(cast(Any, untraced).__code__)
     return cast(F, untraced)
