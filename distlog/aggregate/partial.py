@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import msgspec
+
 from distlog.stats import tables
 from distlog.stats.peaks import is_higher
 from distlog.stats.tables import Table
@@ -40,8 +42,8 @@ class Heading(NamedTuple):
     entered_at: int | None = None  # the rank's own count, for a phase that was given its step
 
 
-class Position(NamedTuple):
-    """How far a rank has got, as it tells the writer."""
+class Position(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """How far a rank has got. The writer holds thousands, so the garbage collector skips them."""
 
     step: int = 0  # its count
     floor: int = 0  # no row of an earlier step need wait for it; past `step` after a flush()

@@ -23,7 +23,8 @@ class Roster:
         self._coming: dict[int, tuple[WindowId, ...]] = {}
 
     def report(self, rank: int, position: Position, now: float) -> None:
-        self.counts[rank], self._floors[rank], coming, calls = position
+        self.counts[rank], self._floors[rank] = position.step, position.floor
+        coming, calls = position.coming, position.calls
         self.heard[rank] = now
         self.calls += abs(calls - self._calls[rank])
         self._calls[rank] = calls

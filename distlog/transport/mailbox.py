@@ -38,7 +38,7 @@ class Box(msgspec.Struct, array_like=True, gc=False):
     state: Annotated[int, msgspec.Meta(ge=BEHIND, le=CLOSED)]
     position: Position
     first: Annotated[int, msgspec.Meta(ge=0, le=2**62)]  # the number of the first frame
-    frames: list[Frame]
+    frames: tuple[Frame, ...]
 
 
 class Welcome(NamedTuple):
@@ -54,12 +54,12 @@ def receipt_key(rank: int) -> str:
     return f"receipt/{rank}"
 
 
-def framed(message: bytes) -> list[Frame]:
-    return [
-        (FIRST * (at == 0) + LAST * (at + FRAME_BYTES >= len(message)), message[at:end])
-        for at in range(0, len(message), FRAME_BYTES)
-        for end in [at + FRAME_BYTES]
-    ]
+def framed(message: bytes) -> tuple[Frame, ...]:
+    starts = range(0, len(message), FRAME_BYTES)
+    return tuple(
+        (FIRST * (at == 0) + LAST * (at == starts[-1]), message[at : at + FRAME_BYTES])
+        for at in starts
+    )
 
 
 def pack_box(serial: int, box: Box) -> bytes:

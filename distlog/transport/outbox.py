@@ -121,7 +121,7 @@ class Outbox:
         with self._lock:
             sizes = itertools.accumulate(len(frame[1]) + 8 for frame, _ in self._frames)
             count = sum(1 for _ in itertools.takewhile(lambda size: size <= room + 16, sizes))
-            frames = [frame for frame, _ in itertools.islice(self._frames, count)]
+            frames = tuple(frame for frame, _ in itertools.islice(self._frames, count))
             state = mailbox.CLOSED if self._closing else mailbox.CURRENT
             state = state if count == len(self._frames) else mailbox.BEHIND
             return Box(self._nonce, state, self._position, self.confirmed, frames)
