@@ -19,6 +19,7 @@ from distlog.stats.samples import Checked
 from distlog.stats.tables import KINDS
 
 CHUNK = 2**20  # samples that are made small at once, which keeps temporaries under 64 MiB
+_WHOLE = Groups()
 
 
 class Call(NamedTuple):
@@ -81,7 +82,7 @@ def take(call: Call, readback: Readback) -> Iterator[Snapshot]:
         own_weights = pieces[1] if isinstance(weights, torch.Tensor) else None
         dtypes = (type(weights), *(piece.dtype for piece in pieces))
         if shrinks:
-            groups = Groups() if by is None else Groups(pieces[-1], len(keys) - 1)
+            groups = _WHOLE if by is None else Groups(pieces[-1], len(keys) - 1)
             shrunk = [
                 _copy(p, on[0], readback) for p in kind.shrink(pieces[0], own_weights, groups)
             ]
@@ -106,8 +107,8 @@ def take_again(lane: Lane, values: torch.Tensor, other: torch.Tensor) -> Entry |
         positions = other.numpy().flatten()
         is_inside = positions[positions.argmax()] < len(lane.keys) - 1
         return (lane, (host_array(values).flatten(), positions), None) if is_inside else None
-    if lane.form is Form.SHRUNK and len(lane.keys) == 1:
-        shrunk = KINDS[lane.op].shrink(values.reshape(-1), other.reshape(-1), Groups())
+    if lane.form is Form.SHRUNK and len(lane.keys) == 1 and not KINDS[lane.op].is_ordered:
+        shrunk = KINDS[lane.op].shrink(values, other, _WHOLE)
         return lane, [_copy(part, None, None) for part in shrunk], None
     return None
 

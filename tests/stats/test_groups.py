@@ -196,3 +196,22 @@ def test_reduce_by_name_on_two_ranks():
     errors = distlog.RankMismatchError, ValueError
     expected = {"a": 1.5, "b": 5, "c": 6}, sums, [[2, 0], [0, 2]], *errors
     assert on_ranks(2, reduce_by_name) == [expected] * 2
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_repeated_calls_on_the_host_give_what_first_calls_do(op, dtype):
+    torch.manual_seed(0)
+    repeated, apart = StreamingMeans(), StreamingMeans()
+    for call in range(4):
+        values, by = (torch.randn(40, 50) * 99).to(dtype).T, torch.randint(-1, 3, (50,))
+        mask = values > 0
+        if call == 2 and dtype != torch.int64:
+            values = values.masked_fill(~mask, math.nan).requires_grad_()
+        for means in (repeated, first := StreamingMeans()):
+            means.update({"masked": values}, weight=mask, op=op)
+            means.update({"by": values[:, 0].nan_to_num()}, by=by, names=["a", "b", "c"], op=op)
+        apart += first
+    with pytest.raises(ValueError, match="by holds 3"):
+        repeated.update({"by": values[:, 0]}, by=by + 1, names=["a", "b", "c"], op=op)
+    assert repeated.compute() == pytest.approx(apart.compute(), rel=1e-12)

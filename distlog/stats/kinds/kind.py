@@ -39,7 +39,10 @@ class Kind(Protocol):
     def shrink(
         self, samples: torch.Tensor, weights: torch.Tensor | None, groups: Groups
     ) -> Sequence[torch.Tensor | float]:
-        """Make flat samples small on their own device, reading nothing back."""
+        """Make samples small on their own device, reading nothing back.
+
+        They are flat, unless they are one masked group and their order does not matter.
+        """
 
     def restore(self, shrunk: Sequence[Array], options: Any) -> Array:
         """States (calls, keys, fields), from `shrink`'s results with a line for each call."""
