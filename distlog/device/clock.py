@@ -2,14 +2,14 @@
 
 import time
 from collections import deque
-from typing import NamedTuple
 
+import msgspec
 import torch
 
 from distlog.device import streams
 
 
-class Mark(NamedTuple):
+class Mark(msgspec.Struct, gc=False):  # quicker to make than a named tuple
     host: float
     event: streams.Event | None = None
     device: torch.device | None = None
@@ -28,12 +28,7 @@ def mark(device: torch.device | None, replaced: Mark | None = None) -> Mark:
     return Mark(time.perf_counter(), stream.record(timed=True, again=spare), stream.device)
 
 
-def host_time() -> float:
-    """Cheaper than a mark, for what is timed at every step."""
-    return time.perf_counter()
-
-
-class Span(NamedTuple):
+class Span(msgspec.Struct, gc=False):
     start: Mark
     end: Mark
 
@@ -71,7 +66,7 @@ class Stopwatch:
         return not self._unread
 
     def add_since(self, start: Mark | float, counted: bool) -> None:
-        """A number is a `host_time()`."""
+        """A number is a `time.perf_counter()`."""
         self.count += counted
         if not isinstance(start, Mark):
             self.seconds += time.perf_counter() - start

@@ -50,7 +50,7 @@ class Dispatcher:
         self._log = OutputQueue("log file", self.rank_log, self._log_failed)
         self._least_level = LEVELS["info" if self.is_writer else "warning"]  # for sinks
         # The writer's own windows cross no store, and other ranks' news wakes it.
-        self._tick = 2 * TICK if self.is_writer else TICK
+        self._tick = TICK * (2 if self.is_writer else 1.5)
         self._ending: Ending | None = None
         self._question: Hashable = None
         self.intake.is_served = True

@@ -205,8 +205,9 @@ class Logger:
             )
         runtime = self._runtime
         with runtime.lock:
-            runtime.window(starts_clock=False)
-            runtime.recorder.step(to, [samples, tokens, flops])
+            runtime.window(False)
+            if to is not None or not runtime.recorder.step_within_window(samples, tokens, flops):
+                runtime.recorder.step(to, [samples, tokens, flops])
 
     def follow_steps(self) -> Callable[[int], None]:
         """For a framework that names a step as it logs it, and never says when the step ends.

@@ -75,7 +75,7 @@ class Runtime:
         if start is not None:
             self.recorder.resume_at(start)
         self.ranks: tuple[int, ...] = ()  # that take part; empty where this process sends nothing
-        self._needs_attention = True
+        self.needs_attention = True  # false while a call has nothing to do but record
         self._is_copy, self._has_copies, self._close_was_called = is_copy, False, False
         self._inherits_group = False
         self._background: Background | None = None
@@ -93,7 +93,7 @@ class Runtime:
 
     def window(self, starts_clock: bool = True) -> Window:
         """The calling thread's open window, for a call that holds `lock`."""
-        if self._needs_attention or self.recorder.untimed:
+        if self.needs_attention:
             self._attend(starts_clock)
         recorder = self.recorder
         recorder.calls += 1
@@ -110,7 +110,7 @@ class Runtime:
             try:
                 self._background.media.submit(step, key, draft)
             finally:
-                self._needs_attention = True
+                self.needs_attention = True
 
     def message(self, level: str, text: str) -> None:
         """Waits for no lock, so any thread or signal handler may call it."""
@@ -222,10 +222,10 @@ class Runtime:
                 try:
                     self._start()
                 except BaseException:
-                    self._ending, self._needs_attention = ending, True
+                    self._ending, self.needs_attention = ending, True
                     raise
             if self.state in (State.NEW, State.RUNNING):  # a copy may have found that it is no rank
-                self._ending, self.state, self._needs_attention = ending, State.CLOSING, True
+                self._ending, self.state, self.needs_attention = ending, State.CLOSING, True
                 self._seal(ending)
         finally:
             ending.is_sealed = True
@@ -277,7 +277,7 @@ class Runtime:
             raise attempt.directory.refusal
         is_running = self.recorder.start_clock(starts_clock)
         is_waiting = attempt and attempt.directory.is_waiting_for_lock
-        self._needs_attention = bool(
+        self.needs_attention = bool(
             self._collect() or is_waiting or not is_running or self._ending
         )
 
@@ -297,6 +297,8 @@ class Runtime:
         return not self.recorder.collect() or media_left
 
     def _on_window(self, waiting: int) -> None:
+        if self.recorder.untimed:
+            self.needs_attention = True
         if self._background and self._noted_device != self.recorder.device:
             self._noted_device = self.recorder.device
             self._background.note_device(self.recorder.device)

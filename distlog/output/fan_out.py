@@ -1,6 +1,5 @@
 """Handing the writer's records to the run directory and to every sink."""
 
-import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -49,6 +48,7 @@ class FanOut:
         self._for_disk: list[Any] = []
         self._for_sinks: list[Record] = []
         self._latest_step: dict[str, int] = {}
+        self._highest_step = 0
         self._git_facts: list[dict[str, Any]] = []
         self._git = start_thread("git", lambda: self._git_facts.append({"git": git_facts()}))
 
@@ -138,9 +138,12 @@ class FanOut:
         latest = self._latest_step
         if len(latest) > _MOST_KEYS_REMEMBERED:
             latest.clear()
-        values = {key: v for key, v in row.values.items() if latest.get(key, 0) <= row.step}
+        if row.step < self._highest_step:
+            values = {key: v for key, v in row.values.items() if latest.get(key, 0) <= row.step}
+        else:
+            values, self._highest_step = dict(row.values), row.step
         latest.update(dict.fromkeys(values, row.step))
-        return dataclasses.replace(row, values=values)
+        return Row(row.step, values, row.phase, row.time, row.attempt, row.ranks)
 
     def _failed(self, output: OutputQueue, error: Exception) -> None:
         if error is self._directory.refusal:

@@ -4,6 +4,7 @@ A KeyboardInterrupt can land anywhere in here. So each change that matters is ma
 assignment or append, and what comes before it can be done again.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -14,7 +15,7 @@ import torch
 
 from distlog.aggregate.partial import AMOUNT_KEYS, DATA_WAIT, UNITS, Heading, Start, WindowId
 from distlog.device import streams
-from distlog.device.clock import Mark, Span, Stopwatch, host_time, mark
+from distlog.device.clock import Mark, Span, Stopwatch, mark
 from distlog.device.memory import allocator_figures
 from distlog.job.checks import whole_number
 from distlog.loop.every import Every, next_due
@@ -24,6 +25,7 @@ from distlog.stats.samples import LARGEST_INT, Checked, checked_weight
 
 UNTIMED = "_untimed"  # precedes the key of an amount whose step the clock partly missed
 _EVERY_THREAD = 0
+_MOST_PLAIN = 16  # steps in a row that do not look for a newly used accelerator
 
 
 class Recorder:
@@ -47,11 +49,14 @@ class Recorder:
         self.training = deque([Window("", is_watched)], None if keeps_windows else 1)
         self.phases: dict[Phase, None] = {}  # until the dispatcher has taken them
         self.untimed: deque[Window] = deque()  # closed, but the device has yet to reach their end
+        # Timers' names and seconds for the open training window. Appending needs no lock.
+        self.laps: list[tuple[str, float]] = []
         self._every, self._is_watched, self._on_close = every, is_watched, on_close
         self._keeps_windows = keeps_windows
         self.entered: dict[int, Phase] = {}  # by the thread whose values they take
         self._stepping_thread = threading.get_ident()
         self._due: int | None = None  # the next step that closes a window
+        self._plain_until: float = 0  # steps before this one cannot close a window
         self._first_step: tuple[float, int] | None = None
         self._close_is_held = self._saw_step_begin = False
         self._keys_at_count: list[Any] = []  # of the windows that were closed at this count
@@ -97,15 +102,45 @@ class Recorder:
         return mark(self.device, replaced)
 
     def begin_timing(self, window: Window, host: bool) -> Mark | float:
-        if not self.has_stepped:  # later, each step looks for an accelerator, which is often enough
+        if not self.has_stepped:  # later, steps look for an accelerator, which is often enough
             self._saw_step_begin |= not window.phase and not window.values.ops
             self.device = self.device or (None if host else streams.active_accelerator())
-        return host_time() if host or self.device is None else mark(self.device)
+        return time.perf_counter() if host or self.device is None else mark(self.device)
 
     def end_timing(self, window: Window, name: str, start: Mark | float, counted: bool) -> None:
+        self._take_laps()
         # A capture runs nothing, so it has no time.
         if self.device is None or not streams.is_capturing(self.device):
             (window.timers.get(name) or window.timer(name)).add_since(start, counted)
+
+    def step_within_window(self, samples: Any, tokens: Any, flops: Any) -> bool:
+        """Count a step that only adds integers to the open window, or else give False.
+
+        Most steps are such, and each line costs them dearly: training has emptied the caches.
+        """
+        count, window = self.count + 1, self.training[-1]
+        if count >= self._plain_until or self.entered or self._paused.count:
+            return False
+        for amount in samples, tokens, flops:
+            if amount is not None and not (type(amount) is int and 0 <= amount < LARGEST_INT):
+                return False
+        if self.device is None:
+            window.ended = Mark(time.perf_counter())
+        else:
+            self._refuse_capture("step()")
+            window.ended = mark(self.device, None if window.ended is window.began else window.ended)
+        amounts, self._stepping_thread = window.amounts, threading.get_ident()
+        if samples is not None:
+            amounts["_samples"] = amounts.get("_samples", 0) + samples
+        if tokens is not None:
+            amounts["_tokens"] = amounts.get("_tokens", 0) + tokens
+        if flops is not None:
+            amounts["_flops"] = amounts.get("_flops", 0) + flops
+        window.timed_steps += 1
+        window.steps += 1
+        window.values.end_step(count)
+        self.count, self._keys_at_count = count, []
+        return True
 
     def step(self, to: int | None, amounts: list[Any], *, hold: bool = False) -> None:
         """With `hold`, values keep counting toward the new step until a later one begins."""
@@ -145,9 +180,12 @@ class Recorder:
             self._close_is_held = True
         elif closes:
             self._close_training(is_short=False)
+        if to is None:  # a resume may come before the model is on its accelerator
+            self._plain_until = min(next_due(self._every, target) or math.inf, target + _MOST_PLAIN)
 
     def flush(self) -> None:
         self._refuse_capture("flush()")
+        self._take_laps()
         window = self.training[-1]
         if window.steps:
             self._close_training(is_short=not self._close_is_held)
@@ -197,6 +235,7 @@ class Recorder:
 
     def finish(self, *, is_orderly: bool) -> list[Window]:
         """Close what is open, and return it. Unless orderly, it makes no device call."""
+        self._take_laps()
         closed: list[Window] = list(self.entered.values())
         for phase in self.entered.values():
             self.exit_phase(phase, uses_device=is_orderly)
@@ -216,6 +255,14 @@ class Recorder:
             while self.untimed and self.untimed[0].collect_times():
                 self.untimed.popleft()
         return not self.untimed
+
+    def _take_laps(self) -> None:
+        timers, taken = self.training[-1].timers, self.laps[:]
+        del self.laps[: len(taken)]  # another thread may have added more
+        for name, seconds in taken:
+            watch = timers.get(name) or timers.setdefault(name, Stopwatch())
+            watch.seconds += seconds
+            watch.count += 1
 
     def _check_no_phase(self) -> None:
         phase = self.window()
@@ -259,6 +306,7 @@ class Recorder:
         return Heading(WindowId(self.count), self.start or Start(), is_short, has_steps)
 
     def _close_training(self, *, is_short: bool, uses_device: bool = True) -> None:
+        self._take_laps()
         window, following = self.training[-1], Window("", self._is_watched)
         following.began = window.ended or window.began
         if self.device is not None and self.device.type in ("cuda", "xpu"):

@@ -1,7 +1,7 @@
 """What `Logger.timer` and `Logger.iterate` return."""
 
-import functools
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -14,38 +14,51 @@ from distlog.recording.window import Window
 
 T = TypeVar("T")
 
+_MOST_LAPS = 256
+_good_names: set[str] = set()
+
 
 class Recording(Protocol):
     """What a timer needs of the Logger's runtime."""
 
     lock: Any
     recorder: Recorder
+    needs_attention: bool
 
     @property
     def is_closed(self) -> bool: ...
     def window(self) -> Window: ...
 
 
-@functools.lru_cache(maxsize=256)
-def _checked_name(name: str) -> str:
+def _check_name(name: str) -> None:
     if check_key(name) in ("step", "total"):
         raise ValueError(
             f"timer {name!r} would replace the automatic time/{name}; give it another name, "
             "such as 'optimizer'"
         )
-    return name
+    if len(_good_names) < 256:
+        _good_names.add(name)
 
 
 class TimedBlock:
+    """In a plain training step on the host it takes no lock and calls nothing, for speed."""
+
     __slots__ = ("_host", "_name", "_runtime", "_start")
 
     def __init__(self, runtime: Recording, name: str, host: bool) -> None:
-        self._runtime, self._name, self._host = runtime, _checked_name(name), host
+        if name not in _good_names:
+            _check_name(name)
+        self._runtime, self._name, self._host = runtime, name, host
         self._start: Mark | float | None = None
 
     @eager
     def __enter__(self) -> None:
         runtime = self._runtime
+        recorder = runtime.recorder
+        if recorder.has_stepped and recorder.device is None and not runtime.needs_attention:
+            recorder.calls += 1
+            self._start = time.perf_counter()
+            return
         with runtime.lock:
             window = runtime.window()
             self._start = runtime.recorder.begin_timing(window, self._host)
@@ -53,6 +66,12 @@ class TimedBlock:
     @eager
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         runtime, start, self._start = self._runtime, self._start, None
+        recorder = runtime.recorder
+        is_plain = not (recorder.device or recorder.entered or runtime.needs_attention)
+        if is_plain and type(start) is float and len(recorder.laps) < _MOST_LAPS:
+            recorder.laps.append((self._name, time.perf_counter() - start))
+            recorder.calls += 1
+            return
         with runtime.lock:
             if start is not None and not runtime.is_closed:
                 runtime.recorder.end_timing(runtime.window(), self._name, start, True)

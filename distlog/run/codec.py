@@ -82,7 +82,15 @@ def row_fields(row: Row) -> dict[str, Any]:
         "_attempt": row.attempt,
         "_ranks": row.ranks,
     }
+    if all(map(math.isfinite, row.values.values())):
+        return {**fields, **row.values}
     return fields | {key: strict(value) for key, value in row.values.items()}
+
+
+def row_line(row: Row) -> bytes:
+    fields = row_fields(row)
+    quick = msgspec.json.encode(fields)  # several times quicker, but it cannot escape to ASCII
+    return quick + b"\n" if quick.isascii() else line(fields)
 
 
 def row_head(fields: dict[str, Any]) -> RowHead:

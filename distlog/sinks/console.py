@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import os
 import sys
 import time
@@ -90,35 +91,38 @@ class Console:
         keys, rest = _choose(tuple(row.values), row.phase, self._globs)
         if not keys and not rest:
             return
-        row = dataclasses.replace(row, values={key: row.values[key] for key in keys})
         note = f"({rest}; see Console(keys=))" if rest else ""
         if self._terminal:
-            self._terminal.show_row(row, note)
+            shown = {key: row.values[key] for key in keys}
+            self._terminal.show_row(dataclasses.replace(row, values=shown), note)
         else:
-            self._print(row.time, f"{self._row_line(row)} {note}".rstrip(), "info")
+            self._print_line(row.time, f"{self._row_line(row, keys)} {printable(note)}".rstrip())
 
-    def _row_line(self, row: Row) -> str:
+    def _row_line(self, row: Row, keys: tuple[str, ...]) -> str:
         assert self._info is not None
         head = f"step {row.step}"
         if self._info.total_steps:
             head += f"/{self._info.total_steps}"
             if (left := self._info.progress().seconds_left) is not None:
                 head += f" eta {clock(left)}"
-        pairs = (f"{one_line(k)}={number(v).replace(',', '')}" for k, v in row.values.items())
-        return f"{head} | {' '.join(pairs)}"
+        numbers = " ".join([number(row.values[key]) for key in keys]).replace(",", "").split()
+        return f"{head} | {' '.join(map(operator.add, _labels(keys), numbers))}"
 
     def _print(self, when: float, text: str, level: str) -> None:
         if self._terminal:
             self._terminal.show_text(printable(text), level)
-            return
+        else:
+            self._print_line(when, printable(text))
+
+    def _print_line(self, when: float, text: str) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
-        emit(self._target, f"{stamp} {printable(text)}\n")
+        emit(self._target, f"{stamp} {text}\n")
 
 
 @functools.lru_cache(maxsize=16)  # row after row has the same keys
 def _choose(
     keys: tuple[str, ...], phase: str | None, globs: tuple[str, ...] | None
-) -> tuple[list[str], str]:
+) -> tuple[tuple[str, ...], str]:
     """The caller's keys come first, and of them those without a prefix, as the loss is."""
     prefix = f"{phase}/" if phase else ""
     if globs is None:
@@ -129,7 +133,12 @@ def _choose(
     def place(key: str) -> tuple[bool, bool]:
         return key.removeprefix(prefix).startswith(_AUTOMATIC), "/" in key.removeprefix(prefix)
 
-    return sorted(chosen, key=place), rest
+    return tuple(sorted(chosen, key=place)), rest
+
+
+@functools.lru_cache(maxsize=16)
+def _labels(keys: tuple[str, ...]) -> list[str]:
+    return [f"{one_line(key)}=" for key in keys]
 
 
 def _short_table(table: Table) -> str:

@@ -15,11 +15,11 @@ def number(value: float) -> str:
     size = abs(value)
     if isinstance(value, int) and size < 10**7:
         return f"{value:,}"
+    if 1e-3 <= size < 999.95:
+        return f"{value:#.4g}"
     if not math.isfinite(value) or value == 0:
         return f"{value:g}"
-    if 999.95 <= size < 10**7:
-        return f"{value:,.0f}"
-    return f"{value:#.4g}" if 1e-3 <= size < 999.95 else f"{value:.3e}"
+    return f"{value:,.0f}" if 999.95 <= size < 10**7 else f"{value:.3e}"
 
 
 def seconds(value: float) -> str:

@@ -3,9 +3,7 @@
 The arithmetic happens later, on the host, where float64 and unbounded integers always exist.
 """
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +26,6 @@ _Tensor = torch.Tensor
 _NUMBERS = {int, float, bool}
 _PLAIN = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool}
 _PLAIN |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
-_dtype_of, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 
 
 class Tally(NamedTuple):
@@ -105,17 +102,16 @@ class Accumulator:
             [(key, value)] = values.items()
             return self.add(key, value, weight, op, by, names)
         is_plain = weight is None or (type(weight) in _NUMBERS and 0 <= weight < LARGEST_INT)
-        if is_plain and by is None and names is None:
-            items = list(values.values())
-            types = set(map(type, items))
-            if types == {float}:
-                return self._add_numbers(tuple(values), items, weight, op)
-            if types == {_Tensor} and not items[0].ndim:
-                stream = streams.of(items[0])
-                if stream is None and (numbers := _read_on_host(items)):
-                    return self._add_numbers(tuple(values), numbers, weight, op)
-                if stream is not None and (row := _stacked(items, stream)) is not None:
-                    return self._add_row(tuple(values), row, weight, op, stream)
+        if is_plain and by is None and names is None and values:
+            keys, items = tuple(values), [*values.values()]
+            if type(items[0]) is _Tensor and (stream := streams.of(items[0])):
+                if (row := _stacked(items, stream)) is not None:
+                    return self._add_row(keys, row, weight, op, stream)
+            elif numbers := _read_on_host(items):
+                lane = self._lanes.get((keys, op)) or self._quick_lane((keys, op), Form.NUMBERS)
+                self._tally.batches[-1].entries.append((lane, numbers, weight))
+                self._room -= 1 + len(keys) // 16
+                return None if self._room > 0 else self._use_room(0)
         return self._add_each(values, weight, op, by, names)
 
     def add_distribution(
@@ -134,7 +130,9 @@ class Accumulator:
 
     def end_step(self, step: int) -> None:
         self._tally.batches[-1].mark(step)
-        self._use_room(1)
+        self._room -= 1
+        if self._room <= 0:
+            self._use_room(0)
 
     def tally(self, *, fence: bool = True) -> Tally:
         """Everything so far. Never waits, and forgets nothing. Only the `fence` calls a device."""
@@ -163,11 +161,6 @@ class Accumulator:
             arrived = [batch.has_arrived() for batch in self.tally().batches]
             if count := [*arrived, False].index(False):
                 self._tally = self._tally.folded(count)
-
-    def _add_numbers(self, keys: tuple[str, ...], numbers: list[Any], weight: Any, op: str) -> None:
-        lane = self._lanes.get((keys, op)) or self._quick_lane((keys, op), Form.NUMBERS)
-        self._tally.batches[-1].entries.append((lane, numbers, weight))
-        self._use_room(1 + len(keys) // 16)
 
     def _add_row(
         self, keys: tuple[str, ...], row: torch.Tensor, weight: Any, op: str, stream: streams.Stream
@@ -290,22 +283,33 @@ def _check_op(op: str, what: str) -> None:
         raise ValueError(f"{what} has the unknown op {op!r}; use one of {', '.join(OPS)}")
 
 
-def _read_on_host(tensors: list[torch.Tensor]) -> list[Any] | None:
-    """Host memory can be read at once, which is cheaper than any copy."""
-    if all(map(_is_cpu, tensors)):
-        try:
-            numbers = list(map(_Tensor.item, tensors))
-        except RuntimeError:  # one has several elements
+def _read_on_host(items: list[Any]) -> list[Any] | None:
+    """Floats and one-element host tensors as numbers. Reading at once is cheaper than any copy."""
+    numbers = []
+    for item in items:
+        if type(item) is _Tensor and item.is_cpu:
+            try:
+                item = item.item()
+            except RuntimeError:  # it has several elements
+                return None
+            if type(item) is complex:
+                return None
+        elif type(item) is not float:
             return None
-        if set(map(type, numbers)) <= _NUMBERS:
-            return numbers
-    return None
+        numbers.append(item)
+    return numbers
 
 
-def _stacked(tensors: list[torch.Tensor], stream: streams.Stream) -> torch.Tensor | None:
+def _stacked(items: list[Any], stream: streams.Stream) -> torch.Tensor | None:
     """Many 0-d tensors as one, or None when stacking could change or reject them."""
-    dtypes = set(map(_dtype_of, tensors))
-    if len(dtypes) == 1 and dtypes <= _PLAIN and not tensors[0].is_meta:
-        with contextlib.suppress(RuntimeError):  # shapes or devices differ
-            return None if stream.is_capturing() else torch.stack(tensors)
-    return None
+    first = items[0]
+    dtype = first.dtype
+    if dtype not in _PLAIN or first.ndim or first.is_meta or stream.is_capturing():
+        return None
+    for item in items:
+        if type(item) is not _Tensor or item.dtype is not dtype:
+            return None
+    try:
+        return torch.stack(items)
+    except RuntimeError:  # shapes or devices differ
+        return None

@@ -67,9 +67,11 @@ class Batch:
 
     def mark(self, step: int | None) -> None:
         """With no step, it only puts a fence behind the entries."""
-        unfenced = self.readback.unfenced
-        self.marks.append((len(self.entries), step, self.readback.fence() if unfenced else ()))
-        unfenced.clear()
+        if self.readback.unfenced:
+            self.marks.append((len(self.entries), step, self.readback.fence()))
+            self.readback.unfenced.clear()
+        else:
+            self.marks.append((len(self.entries), step, ()))
 
     def has_arrived(self) -> bool:
         fences = (fence for _, _, fence in reversed(self.marks) if fence)

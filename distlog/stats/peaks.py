@@ -1,13 +1,15 @@
 """Following watched keys step by step, where a window's mean would hide a spike."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
+import msgspec
+
+from distlog.device.readback import readable
 from distlog.stats.batch import Entry, Form, fold
 
 
-class Peak(NamedTuple):
+class Peak(msgspec.Struct, gc=False):
     """Of one key's means over single steps: the highest, and the first that was not finite."""
 
     highest: float
@@ -24,14 +26,9 @@ class Peaks:
 
     def add(self, entries: Sequence[Entry], step: int | None) -> None:
         """Add to the step that has not ended yet, and end it if it has a number."""
-        for entry in [entry for entry in entries if entry[0].watched]:
-            lane, values, weight = entry
-            if lane.form is Form.NUMBERS:
-                weight = 1 if weight is None else weight
-                lines = [(values[place] * weight, weight) for place in lane.watched]
-            else:
-                lines = fold([entry])[0].states[0, lane.watched].tolist()
-            for place, (total, weight) in zip(lane.watched, lines, strict=True):
+        for entry in entries:
+            lane = entry[0]
+            for place, (total, weight) in _watched_states(entry) if lane.watched else ():
                 if weight:
                     so_far = self._open.get(lane.keys[place], (0, 0))
                     self._open[lane.keys[place]] = so_far[0] + total, so_far[1] + weight
@@ -41,13 +38,25 @@ class Peaks:
     def _end_step(self, step: int) -> None:
         for key, (total, weight) in self._open.items():
             mean = total / weight
-            highest, at, broken_at, *sums = self.by_key.get(key) or (mean, step, None, 0, 0)
+            old = self.by_key.get(key) or Peak(mean, step, None, 0, 0)
+            highest, at, broken_at = old.highest, old.step, old.broken_at
             if broken_at is None and not math.isfinite(mean):
                 broken_at = step
             if is_higher(mean, highest):
                 highest, at = mean, step
-            self.by_key[key] = Peak(highest, at, broken_at, sums[0] + total, sums[1] + weight)
+            self.by_key[key] = Peak(highest, at, broken_at, old.total + total, old.weight + weight)
         self._open.clear()
+
+
+def _watched_states(entry: Entry) -> Iterable[tuple[int, Sequence[float]]]:
+    """The place of each watched key, with its total and its weight."""
+    lane, values, weight = entry
+    weight = 1 if weight is None else weight
+    if lane.form is Form.ROW:
+        values = readable(values).tolist()
+    elif lane.form is not Form.NUMBERS:
+        return zip(lane.watched, fold([entry])[0].states[0, lane.watched].tolist(), strict=True)
+    return [(place, (values[place] * weight, weight)) for place in lane.watched]
 
 
 def is_higher(value: float, other: float) -> bool:

@@ -38,8 +38,9 @@ class Table(NamedTuple):
 
     def of_ranks(self, ranks: Sequence[int]) -> "Table":
         """Say which rank made each part."""
-        counted = self.states[..., 1] != 0
-        return self._replace(ranks=np.where(counted, np.array(ranks)[:, None], NO_RANK))
+        op, keys, states, _ = self
+        own = ranks[0] if len(ranks) == 1 else np.array(ranks)[:, None]
+        return Table(op, keys, states, np.where(states[..., 1], own, NO_RANK))
 
     def counted_keys(self) -> dict[str, int]:
         """A merged table's keys that have samples, each with its lowest rank."""
@@ -53,8 +54,10 @@ def merge(tables: Iterable[Table]) -> list[Table]:
     by_op: dict[str, list[Table]] = {}
     for table in tables:
         by_op.setdefault(table.op, []).append(table)
-    with np.errstate(all="ignore"):
-        return [_merge_one_op(alike) for alike in by_op.values()]
+    return [
+        alike[0] if len(alike) == len(alike[0].states) == 1 else _merge_one_op(alike)
+        for alike in by_op.values()
+    ]
 
 
 def _merge_one_op(tables: list[Table]) -> Table:
@@ -93,7 +96,8 @@ def _collapsed(table: Table) -> Table:
     if len(states) == 1:
         return table
     lowest = None if ranks is None else ranks.min(0, keepdims=True)
-    return Table(op, keys, KINDS[op].merge(states, ranks)[None], lowest)
+    with np.errstate(all="ignore"):
+        return Table(op, keys, KINDS[op].merge(states, ranks)[None], lowest)
 
 
 def select(tables: Iterable[Table], wanted: Callable[[str], bool]) -> list[Table]:

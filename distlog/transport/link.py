@@ -3,6 +3,8 @@
 No timeout bounds a call to a frozen store, so nothing else may depend on this thread's return.
 """
 
+import contextlib
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -42,7 +44,7 @@ class Link:
         self.failure: str | None = None  # set while several tries in a row have failed
         self._connect, self._exchange, self._clock = connect, exchange, clock
         self._busy_since: float | None = None
-        self._wake = threading.Event()
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()  # cheaper than an Event
         self._stopping = False
         self._thread: threading.Thread | None = None
 
@@ -58,8 +60,8 @@ class Link:
         return 0 if since is None else self._clock.now - since
 
     def wake(self) -> None:
-        if not self.failure:  # or it would defeat the back-off
-            self._wake.set()
+        if not self.failure and self._wake_ups.empty():  # a failure's back-off must hold
+            self._wake_ups.put(None)
 
     def join(self, seconds: float) -> None:
         if self._thread is not None:
@@ -68,7 +70,7 @@ class Link:
     def stop(self, seconds: float) -> None:
         # A daemon thread that is inside a store call when Python exits aborts the process.
         self._stopping = True
-        self._wake.set()
+        self._wake_ups.put(None)
         self.join(seconds)
 
     def _run(self) -> None:
@@ -85,5 +87,6 @@ class Link:
                 failures += 1
                 self.failure = describe(error) if failures >= _TRIES else None
             self._busy_since = None
-            if pause is not None and self._wake.wait(pause):
-                self._wake.clear()
+            if pause is not None:
+                with contextlib.suppress(queue.Empty):
+                    self._wake_ups.get(timeout=pause)

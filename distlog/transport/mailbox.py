@@ -14,8 +14,8 @@ import msgspec
 
 from distlog.aggregate.partial import Position
 
-# A window waits one tick for its dispatcher and one for the writer's poll, which leaves time to be
-# on disk within a second. Waking a thread costs more than its work does, so no tick is shorter.
+# A window waits up to 1.5 ticks for its dispatcher and one for the writer's poll, so it is on disk
+# within a second. Waking a thread costs more than its work does, so ticks are no shorter.
 TICK = 0.35
 # At the start, ranks and the writer look for each other more often, for this long.
 MEETING = 2.0

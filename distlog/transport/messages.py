@@ -136,10 +136,11 @@ def unpack_windows(
 
 
 def _with_objects(numbers: Array, types: str, columns: Any) -> Array:
-    letters, states = np.array(list(types)), numbers.astype(object)
     with np.errstate(all="ignore"):
-        states[:, letters == _INTEGER] = numbers[:, letters == _INTEGER].astype(np.int64)
-    for place in np.flatnonzero((letters != _INTEGER) & (letters != _FLOAT)).tolist():
+        states = numbers.astype(np.int64).astype(object)
+    if floats := [place for place, letter in enumerate(types) if letter == _FLOAT]:
+        states[:, floats] = numbers[:, floats]
+    for place in [place for place, letter in enumerate(types) if letter in _READERS]:
         for part, cell in enumerate(next(columns)):
             states[part, place] = _READERS[types[place]](cell)
     return states

@@ -18,7 +18,7 @@ from scripts.bench.turns import (
 )
 
 KEYS = ["loss", *(f"key{i}" for i in range(19))]  # the loss is watched
-ROUNDS, STEPS, WARM_UP, EVERY = 21, 100, 30, 10
+ROUNDS, STEPS, WARM_UP, EVERY = 15, 150, 50, 10
 
 
 class Loop:
@@ -27,9 +27,9 @@ class Loop:
         self.model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
         self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-6)
         self.batch = torch.rand(512, 256)
-        for _ in range(4):  # sizes the batch for a 20 ms step
+        for _ in range(4):  # sizes the batch for an 18 ms step
             took = distlog.reduce(repeated(lambda: self.backward(self.forward()[0]), 20)())
-            self.batch = torch.rand(round(len(self.batch) * 0.02 / took), 256)
+            self.batch = torch.rand(round(len(self.batch) * 0.018 / took), 256)
 
     def forward(self):
         output = self.model(self.batch)

@@ -77,7 +77,7 @@ def test_a_phase_has_its_own_window_and_means(tmp_path):
 
 def test_times_and_rates_against_a_scripted_clock(tmp_path, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("distlog.device.clock.time", type("", (), {"perf_counter": lambda: now[0]}))
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
 
     def take(seconds):
         now[0] += seconds

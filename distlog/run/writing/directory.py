@@ -54,7 +54,7 @@ class RunDirectory:
         self.attempt = self.last_step = 0
         self.refusal: Exception | None = None
         self.is_waiting_for_lock = self.has_rows = False
-        self._name, self._on_removal = name, on_removal
+        self._name, self._on_removal, self._manifest_path = name, on_removal, path / "run.json"
         self._files = {n: Appender(path / f"{n}.jsonl") for n in ("metrics", "events", "ranks")}
         self._facts: dict[str, Any] = {"attempt": 0, "status": "running", "started": time.time()}
         self._facts |= {"ended": None, "git": None, **facts, **launch_facts()}
@@ -107,7 +107,7 @@ class RunDirectory:
         elif isinstance(record, Row):
             if record.attempt != self.attempt:
                 record = dataclasses.replace(record, attempt=self.attempt)
-            self._files["metrics"].add(codec.line(codec.row_fields(record)))
+            self._files["metrics"].add(codec.row_line(record))
         elif isinstance(record, RankValues):
             self._files["ranks"].add(msgspec.json.encode(self._rank_fields(record)) + b"\n")
         else:
@@ -115,7 +115,7 @@ class RunDirectory:
             self._files["events"].add(codec.line(fields | {"attempt": self.attempt}))
 
     def flush(self) -> None:
-        if self._saved and not (self.path / "run.json").exists():
+        if self._saved and not self._manifest_path.exists():
             self._on_removal()
             self.close()
             self._saved, self._changed = False, True

@@ -28,8 +28,13 @@ def add_up(numbers: Sequence[float]) -> float:
 
 
 def _add_columns(terms: Array) -> Array:
-    if terms.dtype != object and terms.size > _MOST_EXACT_TERMS:
-        return np.asarray(terms.sum(0, dtype=np.longdouble), float)
+    if terms.dtype == float:
+        if terms.size > _MOST_EXACT_TERMS:
+            return np.asarray(terms.sum(0, dtype=np.longdouble), float)
+        try:
+            return np.array(list(map(math.fsum, terms.T.tolist())))
+        except (OverflowError, ValueError):  # where `add_up` gives infinity or NaN
+            pass
     return np.array(list(map(add_up, terms.T.tolist())), terms.dtype)
 
 
