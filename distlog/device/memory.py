@@ -18,7 +18,7 @@ def peak_memory(device: torch.device | str | int | None = None, *, reset: bool =
     """
     device = streams.active_device() if device is None else torch.device(device)
     if device.type == "cpu":
-        return _peak_resident_set(reset)
+        return peak_resident_set(reset)
     runtime: Any = torch.get_device_module(device)
     if not hasattr(runtime, "memory_stats_as_nested_dict"):
         raise ValueError(f"peak_memory: torch keeps no peak for {device}; pass device='cpu'")
@@ -44,7 +44,7 @@ def allocator_figures(device: torch.device) -> dict[str, float]:
         return {}
 
 
-def _peak_resident_set(reset: bool) -> int:
+def peak_resident_set(reset: bool = False) -> int:
     peak = _most_resident()
     # On Linux that survives exec, so until it has grown it may be the launcher's peak. VmHWM is
     # always this process's own, but is slower to read.

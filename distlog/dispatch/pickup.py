@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from distlog.aggregate.partial import Heading, Partial, Position, Rule, WindowId
-from distlog.device.memory import peak_memory
+from distlog.device.memory import peak_resident_set
 from distlog.dispatch.partials import Contents, Measures, partial_of
 from distlog.job.notice import internal_error
 from distlog.probes.system import SystemSampler
@@ -56,7 +56,7 @@ class Pickup:
         if len(recorder.training) > 1:
             system = self._system.take() if self._system else {}
             awaits_system = self._system and not system and now - self._began < _WAIT_FOR_SYSTEM
-            on_host = {"memory/peak_mib": peak_memory("cpu") / 2**20}
+            on_host = {"memory/peak_mib": peak_resident_set() / 2**20}
             for _ in range(0 if awaits_system and not force else len(recorder.training) - 1):
                 window = recorder.training[0]
                 is_urgent = bool(window.heading and window.heading.id.step <= recorder.flushed_at)

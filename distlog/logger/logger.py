@@ -205,7 +205,7 @@ class Logger:
             )
         runtime = self._runtime
         with runtime.lock:
-            runtime.window(False)
+            runtime.window(starts_clock=False)
             if to is not None or not runtime.recorder.step_within_window(samples, tokens, flops):
                 runtime.recorder.step(to, [samples, tokens, flops])
 

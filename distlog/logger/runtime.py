@@ -277,9 +277,7 @@ class Runtime:
             raise attempt.directory.refusal
         is_running = self.recorder.start_clock(starts_clock)
         is_waiting = attempt and attempt.directory.is_waiting_for_lock
-        self.needs_attention = bool(
-            self._collect() or is_waiting or not is_running or self._ending
-        )
+        self.needs_attention = bool(self._collect() or is_waiting or not is_running or self._ending)
 
     def _why_not_kept(self) -> str | None:
         """Where the script could well expect that they are."""

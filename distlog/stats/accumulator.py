@@ -3,6 +3,7 @@
 The arithmetic happens later, on the host, where float64 and unbounded integers always exist.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -206,13 +207,9 @@ class Accumulator:
         return lane
 
     def _quick_lane(self, name: tuple[Any, ...], form: Form) -> Lane:
-        given, op = name[:2]
-        _check_op(op, repr(given[0]))
-        keys = tuple([self._prefix + key for key in samples.checked_keys(given)])
-        self._claim([keys], op, "keys")
-        lane = self._lanes[name] = Lane(
-            LaneName(keys, op, form, form is Form.ROW), self._is_watched
-        )
+        lane = _checked_lane(name, form, self._prefix, self._is_watched)
+        self._claim([lane.keys], lane.op, "keys")
+        self._lanes[name] = lane
         return lane
 
     def _add_each(
@@ -262,7 +259,8 @@ class Accumulator:
 
     def _claim(self, keys: Sequence[tuple[str, ...]], op: str, limit: str) -> None:
         """Give keys their op for as long as this accumulator lives, or raise and give none."""
-        new = {key: op for some in keys for key in some if self.ops.get(key) != op}
+        ops = self.ops
+        new = {key: op for some in keys for key in some if key not in ops or ops[key] != op}
         for key in new.keys() & self.ops.keys():
             raise ValueError(
                 f"key {key!r} already has op={self.ops[key]!r} and cannot take op={op!r} too; "
@@ -276,6 +274,16 @@ class Accumulator:
             )
         self._used[limit] = used
         self.ops.update(new)
+
+
+@functools.lru_cache(maxsize=1024)  # window after window has the same calls
+def _checked_lane(
+    name: tuple[Any, ...], form: Form, prefix: str, is_watched: Callable[[str], object] | None
+) -> Lane:
+    given, op = name[:2]
+    _check_op(op, repr(given[0]))
+    keys = tuple([prefix + check_key(key) for key in given])
+    return Lane(LaneName(keys, op, form, form is Form.ROW), is_watched)
 
 
 def _check_op(op: str, what: str) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from distlog.device.readback import Array, Fence, Readback, has_passed, readable
 from distlog.stats.kinds.groups import Groups
+from distlog.stats.kinds.scalars import Sum
 from distlog.stats.tables import KINDS, Table
 
 
@@ -100,30 +101,34 @@ def fold(entries: Sequence[Entry]) -> list[Table]:
     tables = []
     # Keys that were recorded one by one with the same weights are folded as one matrix.
     matrices: dict[Any, tuple[list[str], list[Sequence[float]]]] = {}
-    with np.errstate(all="ignore"):
-        for lane, run in runs:
-            _, values, weights = zip(*run, strict=True)
-            if lane.form is not Form.NUMBERS:
+    for lane, run in runs:
+        _, values, weights = zip(*run, strict=True)
+        if lane.form is not Form.NUMBERS:
+            with np.errstate(all="ignore"):
                 tables.append(Table(lane.op, lane.keys, _fold(lane, values, weights)))
-                continue
-            keys, columns = matrices.setdefault((lane.op, weights), ([], []))
-            keys += lane.keys
-            columns += zip(*values, strict=True)
-            if is_mixed:
-                tables += _fold_numbers(matrices)
-        return tables + _fold_numbers(matrices)
+            continue
+        keys, columns = matrices.setdefault((lane.op, weights), ([], []))
+        keys += lane.keys
+        columns += zip(*values, strict=True)
+        if is_mixed:
+            tables += _fold_numbers(matrices)
+    return tables + _fold_numbers(matrices)
 
 
 def _fold_numbers(matrices: dict[Any, tuple[list[str], list[Sequence[float]]]]) -> list[Table]:
     tables = []
     for (op, weights), (keys, columns) in matrices.items():
-        are_floats = set(map(type, itertools.chain.from_iterable(columns))) == {float}
-        samples = np.array(columns, float if are_floats else object).T
-        given = None
+        kind, listed = KINDS[op], None
         if weights.count(None) < len(weights):
             listed = [1 if weight is None else weight for weight in weights]
-            given = np.array(listed, float if are_floats else object)
-        states = KINDS[op].fold(samples, given, None)[None]
+        if isinstance(kind, Sum) and all(listed or ()):
+            states = kind.fold_columns(columns, listed)[None]
+        else:
+            are_floats = set(map(type, itertools.chain.from_iterable(columns))) == {float}
+            dtype = float if are_floats else object
+            given = None if listed is None else np.array(listed, dtype)
+            with np.errstate(all="ignore"):
+                states = kind.fold(np.array(columns, dtype).T, given, None)[None]
         if len(set(keys)) == len(keys):
             tables.append(Table(op, tuple(keys), states))
         else:

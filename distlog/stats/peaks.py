@@ -1,12 +1,15 @@
 """Following watched keys step by step, where a window's mean would hide a spike."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
 from distlog.device.readback import readable
-from distlog.stats.batch import Entry, Form, fold
+from distlog.stats.batch import Entry, Form, Lane, fold
+from distlog.stats.tables import merge
+
+_ONE_FOR_EACH_KEY = Form.NUMBERS, Form.ROW
 
 
 class Peak(msgspec.Struct, gc=False):
@@ -26,12 +29,10 @@ class Peaks:
 
     def add(self, entries: Sequence[Entry], step: int | None) -> None:
         """Add to the step that has not ended yet, and end it if it has a number."""
-        for entry in entries:
-            lane = entry[0]
-            for place, (total, weight) in _watched_states(entry) if lane.watched else ():
-                if weight:
-                    so_far = self._open.get(lane.keys[place], (0, 0))
-                    self._open[lane.keys[place]] = so_far[0] + total, so_far[1] + weight
+        for key, total, weight in _watched_states(entries):
+            if weight:
+                so_far = self._open.get(key, (0, 0))
+                self._open[key] = so_far[0] + total, so_far[1] + weight
         if self._open and step is not None:
             self._end_step(step)
 
@@ -48,15 +49,25 @@ class Peaks:
         self._open.clear()
 
 
-def _watched_states(entry: Entry) -> Iterable[tuple[int, Sequence[float]]]:
-    """The place of each watched key, with its total and its weight."""
-    lane, values, weight = entry
-    weight = 1 if weight is None else weight
-    if lane.form is Form.ROW:
-        values = readable(values).tolist()
-    elif lane.form is not Form.NUMBERS:
-        return zip(lane.watched, fold([entry])[0].states[0, lane.watched].tolist(), strict=True)
-    return [(place, (values[place] * weight, weight)) for place in lane.watched]
+def _watched_states(entries: Sequence[Entry]) -> list[tuple[str, float, float]]:
+    """Watched keys, each with a total and a weight. A key may come several times."""
+    found = []
+    to_fold: dict[Lane, list[Entry]] = {}
+    for entry in entries:
+        lane, values, weight = entry
+        if lane.watched and lane.form in _ONE_FOR_EACH_KEY:
+            numbers = readable(values).tolist() if lane.is_on_device else values
+            weight = 1 if weight is None else weight
+            for place in lane.watched:
+                found.append((lane.keys[place], numbers[place] * weight, weight))
+        elif lane.watched:
+            to_fold.setdefault(lane, []).append(entry)
+    for lane, own in to_fold.items():
+        [table] = merge(fold(own))
+        for place in lane.watched:
+            total, weight = table.states[0, place].tolist()
+            found.append((lane.keys[place], total, weight))
+    return found
 
 
 def is_higher(value: float, other: float) -> bool:

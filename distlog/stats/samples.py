@@ -143,11 +143,6 @@ def key_as_given(key: str) -> str:
     return key.removeprefix(OUTSIDE)
 
 
-@functools.lru_cache(maxsize=1024)
-def checked_keys(keys: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(map(check_key, keys))
-
-
 def chunks(tensors: Sequence[torch.Tensor], most: int) -> Iterator[list[torch.Tensor]]:
     """Flat pieces of equally shaped tensors, in order. No more than a piece is ever copied."""
     size = tensors[0].numel()

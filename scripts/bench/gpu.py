@@ -15,7 +15,7 @@ import distlog
 from scripts.bench.turns import compare, default_sinks, say, take_turns, threads_cpu
 
 KEYS = ["loss", *(f"key{i}" for i in range(19))]
-ROUNDS = 1000
+ROUNDS = 600
 
 
 def main(scratch):
@@ -59,7 +59,7 @@ def launch_bound_step(scratch):
     }
     with distlog.Logger(scratch / "step", sinks=default_sinks()) as log:
         turns = {name: functools.partial(step, name) for name in records}
-        take_turns(turns, 110)
+        take_turns(turns, 60)
         in_calls.clear()
         before, began = threads_cpu(), time.perf_counter()
         results = take_turns(turns, ROUNDS)

@@ -1,6 +1,7 @@
 """The kinds that give one number for a key. Their state is a total or a sample, and a weight."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -95,6 +96,15 @@ class Sum(_OneNumber):
             samples = samples * (_exactly(weights) if samples.dtype == object else weights)
         return _add_columns(samples)
 
+    def fold_columns(self, columns: list[Sequence[float]], weights: list[float] | None) -> Array:
+        """`fold`, for each key's Python numbers and weights above 0. NumPy would only slow it."""
+        weight = len(columns[0]) if weights is None else add_up(weights)
+        if weights is not None:
+            columns = [[*map(operator.mul, column, weights)] for column in columns]
+        totals = [*map(add_up, columns)]
+        dtype = object if int in map(type, totals) else float
+        return np.array([(total, weight) for total in totals], dtype)
+
     def shrink(
         self, samples: torch.Tensor, weights: torch.Tensor | None, groups: Groups
     ) -> Sequence[torch.Tensor | float]:
@@ -139,10 +149,8 @@ def _weighted_on_host(samples: torch.Tensor, weights: torch.Tensor) -> tuple[flo
         if factors.dtype == bool:
             total, weight = (values * factors).sum(dtype=float), np.count_nonzero(factors)
         else:
-            total, weight = (
-                np.multiply(values, factors, dtype=float).sum(),
-                factors.sum(dtype=float),
-            )
+            total = np.multiply(values, factors, dtype=float).sum()
+            weight = factors.sum(dtype=float)
     return (float(total), float(weight)) if math.isfinite(total) else None
 
 
