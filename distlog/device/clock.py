@@ -2,14 +2,14 @@
 
 import time
 from collections import deque
+from typing import NamedTuple
 
-import msgspec
 import torch
 
 from distlog.device import streams
 
 
-class Mark(msgspec.Struct, gc=False):  # quicker to make than a named tuple
+class Mark(NamedTuple):  # released pickles of a Timer hold these, and spans
     host: float
     event: streams.Event | None = None
     device: torch.device | None = None
@@ -28,7 +28,7 @@ def mark(device: torch.device | None, replaced: Mark | None = None) -> Mark:
     return Mark(time.perf_counter(), stream.record(timed=True, again=spare), stream.device)
 
 
-class Span(msgspec.Struct, gc=False):
+class Span(NamedTuple):
     start: Mark
     end: Mark
 

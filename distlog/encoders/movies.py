@@ -76,7 +76,8 @@ def encode_mp4(clip: Array, fps: float, sound: Sound | None = None) -> bytes:
         path = Path(folder, "clip.mp4")
         with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
             rate = Fraction(fps).limit_denominator(1001)
-            options = {"crf": "18", "preset": "veryfast"}
+            # With its AVX-512 rate control, x264 gives different files for the same frames.
+            options = {"crf": "18", "preset": "veryfast", "x264-params": "cpu-independent=1"}
             stream: Any = container.add_stream("libx264", rate=rate, options=options)
             stream.width, stream.height = width + width % 2, height + height % 2
             stream.pix_fmt, stream.thread_count = "yuv420p", 1  # the cores belong to training
