@@ -59,11 +59,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self.count = 0
         self.seconds = 0.0
-        self._unread: deque[Span] = deque()
-
-    @property
-    def is_read(self) -> bool:
-        return not self._unread
+        self.unread: deque[Span] = deque()
 
     def add_since(self, start: Mark | float, counted: bool) -> None:
         """A number is a `time.perf_counter()`."""
@@ -78,12 +74,12 @@ class Stopwatch:
         if not span.on_device:
             self.seconds += span.end.host - span.start.host
             return
-        self._unread.append(span)
-        if len(self._unread) % 256 == 0:
+        self.unread.append(span)
+        if len(self.unread) % 256 == 0:
             self.collect()
 
     def collect(self) -> bool:
         """Add the spans that are over to `seconds`, and say whether that was all of them."""
-        while self._unread and self._unread[0].is_over():
-            self.seconds += self._unread.popleft().seconds()
-        return not self._unread
+        while self.unread and self.unread[0].is_over():
+            self.seconds += self.unread.popleft().seconds()
+        return not self.unread

@@ -256,7 +256,7 @@ class Runtime:
         try:
             for window in self.recorder.finish(is_orderly=ending.status == "finished"):
                 for batch in window.tally.batches if window.tally else ():
-                    if batch.readback.unfenced:
+                    if batch.needs_fence:
                         batch.mark(None)
             while ending.may_wait_for_device() and self._collect():
                 time.sleep(0.001)

@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -59,7 +59,8 @@ class Recorder:
         self._plain_until: float = 0  # steps before this one cannot close a window
         self._first_step: tuple[float, int] | None = None
         self._close_is_held = self._saw_step_begin = False
-        self._keys_at_count: list[Any] = []  # of the windows that were closed at this count
+        # The keys and the timers' names of each window that was closed at this count.
+        self._keys_at_count: list[tuple[Iterable[str], Iterable[str]]] = []
         self._paused = Stopwatch()
 
     def window(self) -> Window:
@@ -196,7 +197,7 @@ class Recorder:
             if not (window.amounts or self._clashes(window)):
                 extra.values, window.values = window.values, extra.values
             extra.seal(self._heading(has_steps=False, is_short=True), fence=True)
-            self._keys_at_count.append(extra.values.ops)
+            self._keys_at_count.append((extra.values.ops, ()))
             if self._keeps_windows:
                 self.training.insert(len(self.training) - 1, extra)
         self.flushed_at = self.count
@@ -299,8 +300,8 @@ class Recorder:
         window.steps += steps
 
     def _clashes(self, window: Window) -> set[str]:
-        keys = {*window.values.ops, *(f"time/{name}" for name in window.timers)}
-        return {key for closed in self._keys_at_count for key in closed if key in keys}
+        closed = {key for names in self._keys_at_count for key in _keys(*names)}
+        return closed.intersection(_keys(window.values.ops, window.timers))
 
     def _heading(self, *, has_steps: bool, is_short: bool) -> Heading:
         return Heading(WindowId(self.count), self.start or Start(), is_short, has_steps)
@@ -314,7 +315,7 @@ class Recorder:
             window.memory = allocator_figures(self.device)
         has_steps = window.ended is not None
         window.seal(self._heading(has_steps=has_steps, is_short=is_short), fence=uses_device)
-        self._keys_at_count += window.values.ops, [f"time/{name}" for name in window.timers]
+        self._keys_at_count.append((window.values.ops, [*window.timers]))
         self._close_is_held = False
         self._await_times(window, uses_device)
         self._on_close(len(self.training))
@@ -325,6 +326,10 @@ class Recorder:
             self.untimed.append(window)
             if uses_device:
                 self.collect()
+
+
+def _keys(of_values: Iterable[str], timers: Iterable[str]) -> list[str]:
+    return [*of_values, *(f"time/{name}" for name in timers)]
 
 
 def _checked_amount(unit: str, given: Any) -> Checked:

@@ -1,11 +1,14 @@
 """What one rank recorded between two rows."""
 
 from collections.abc import Callable
+from operator import attrgetter
 
 from distlog.aggregate.partial import Heading
 from distlog.device.clock import Mark, Span, Stopwatch
 from distlog.job.checks import MAX_KEYS
 from distlog.stats.accumulator import Accumulator, Tally
+
+_unread = attrgetter("unread")
 
 
 class Window:
@@ -26,7 +29,7 @@ class Window:
         self.timed_steps = 0
         self.began: Mark | None = None
         self.ended: Mark | None = None
-        self.whole = Stopwatch()
+        self.whole: Stopwatch  # from `seal`
         self.pauses: list[Stopwatch] = []
         self.memory: dict[str, float] | None = None  # None where it is the host's
         # Recorded after the last step(), these would overwrite that step's row.
@@ -45,8 +48,7 @@ class Window:
         self.tally, self.whole = self.values.tally(fence=fence), Stopwatch()
         if self.began and self.ended:
             self.whole.add(Span(self.began, self.ended))
-        watches = (self.whole, *self.timers.values(), *self.pauses)
-        self.is_timed = all(watch.is_read for watch in watches)
+        self.is_timed = not any(map(_unread, (self.whole, *self.timers.values(), *self.pauses)))
         self.heading = heading
 
     def collect_times(self) -> bool:

@@ -61,10 +61,10 @@ class Accumulator:
         takes_meta: bool = False,
     ) -> None:
         """With `takes_meta`, tensors that have no data raise only when results are read."""
-        self.ops = {key: table.op for table in tables for key in table.keys}
+        self.ops = {key: table.op for table in tables for key in table.keys} if tables else {}
         self._prefix, self._is_watched, self._takes_meta = prefix, is_watched, takes_meta
         self._lanes: dict[Any, Lane] = {}
-        self._used = dict.fromkeys(_LIMITS, 0)
+        self._used: dict[str, int] = {}
         self._has_meta = False
         # Replaced whole, so that an interrupt loses nothing. The last batch is the open one.
         self._tally = Tally(list(tables), Peaks(), (Batch(),))
@@ -140,7 +140,7 @@ class Accumulator:
         tables, peaks, batches = tally = self._tally
         if not (batches[-1].entries or batches[-1].marks):
             return Tally(tables, peaks, batches[:-1])
-        if fence and batches[-1].readback.unfenced:
+        if fence and batches[-1].needs_fence:
             batches[-1].mark(None)
         self._tally, self._room = Tally(tables, peaks, (*batches, Batch())), CAPACITY
         return tally
@@ -266,7 +266,7 @@ class Accumulator:
                 f"key {key!r} already has op={self.ops[key]!r} and cannot take op={op!r} too; "
                 "use one key for each op"
             )
-        used = self._used[limit] + len(new) - (len(keys) if limit == "names" and new else 0)
+        used = self._used.get(limit, 0) + len(new) - (len(keys) if limit == "names" and new else 0)
         if used > _LIMITS[limit]:
             raise ValueError(
                 f"key {samples.key_as_given([*new][-1])!r} is past the limit of "

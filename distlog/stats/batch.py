@@ -60,23 +60,37 @@ Entry: TypeAlias = tuple[Lane, Any, Any]
 class Batch:
     """Calls in order, with the host memory that their device values arrive in."""
 
+    __slots__ = ("_readback", "entries", "marks")
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
-        self.readback = Readback()
+        self._readback: Readback | None = None
         # How many entries there were when a step ended, that step, and a fence behind them.
         self.marks: list[tuple[int, int | None, Fence]] = []
 
+    @property
+    def readback(self) -> Readback:
+        """Made on first use, since host values never need it."""
+        self._readback = self._readback or Readback()
+        return self._readback
+
+    @property
+    def needs_fence(self) -> bool:
+        return bool(self._readback and self._readback.unfenced)
+
     def mark(self, step: int | None) -> None:
         """With no step, it only puts a fence behind the entries."""
-        if self.readback.unfenced:
-            self.marks.append((len(self.entries), step, self.readback.fence()))
-            self.readback.unfenced.clear()
+        if (readback := self._readback) and readback.unfenced:
+            self.marks.append((len(self.entries), step, readback.fence()))
+            readback.unfenced.clear()
         else:
             self.marks.append((len(self.entries), step, ()))
 
     def has_arrived(self) -> bool:
+        if self._readback is None:
+            return True
         fences = (fence for _, _, fence in reversed(self.marks) if fence)
-        return not self.readback.unfenced and all(map(has_passed, fences))
+        return not self._readback.unfenced and all(map(has_passed, fences))
 
     def steps(self) -> Iterator[tuple[int | None, list[Entry]]]:
         """The entries up to each mark, less those that the device has not delivered."""
