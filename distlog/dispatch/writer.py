@@ -49,7 +49,7 @@ class Writer:
         self._intake, self._attempt, self._inbox, self._on_files = intake, attempt, inbox, on_files
         self._ranks, self._timeout, self._outputs = ranks, options.timeout, attempt.outputs
         heartbeat, info = mailbox.heartbeat_interval(len(ranks)), attempt.info
-        lag = heartbeat + 2 * mailbox.poll_interval(len(ranks))
+        lag = heartbeat + 2.5 * mailbox.poll_interval(len(ranks))  # a dispatcher, then a poll
         self._roster = roster = Roster(ranks, max(options.timeout, 2 * lag))
         self._collator = Collator(roster, options.timeout)
         self._totals = Totals(may_hide_rows=is_interactive())
