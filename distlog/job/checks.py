@@ -25,7 +25,12 @@ def check_key(key: object) -> str:
         raise ValueError(f"key {key!r} starts with '_', which is reserved; rename it")
     if not key.isascii() and any("\ud800" <= character <= "\udfff" for character in key):
         raise ValueError(f"key {key!r} is not valid Unicode; rename it")
-    return key
+    return plain_text(key)
+
+
+def plain_text(text: str) -> str:
+    """A subclass, such as NumPy's or an enum's, may format as something else or not be sendable."""
+    return str.__str__(text)
 
 
 def check_nesting(depth: int, what: str) -> None:

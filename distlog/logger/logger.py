@@ -374,7 +374,7 @@ class Logger:
 
     def _address(self, key: str, step: int | None, from_ranks: FromRanks) -> tuple[int, str] | None:
         """The step and full key of an item, or None if it is not this rank's to log."""
-        check_key(key)
+        key = check_key(key)
         runtime, step = self._runtime, _optional(whole_number, f"{key!r}: step", step)
         with runtime.lock:
             window = runtime.window()

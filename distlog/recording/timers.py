@@ -15,7 +15,7 @@ from distlog.recording.window import Window
 T = TypeVar("T")
 
 _MOST_LAPS = 256
-_good_names: set[str] = set()
+_good_names: dict[str, str] = {}  # as plain strings
 
 
 class Recording(Protocol):
@@ -30,14 +30,15 @@ class Recording(Protocol):
     def window(self) -> Window: ...
 
 
-def _check_name(name: str) -> None:
-    if check_key(name) in ("step", "total"):
+def _checked_name(given: str) -> str:
+    if (name := check_key(given)) in ("step", "total"):
         raise ValueError(
             f"timer {name!r} would replace the automatic time/{name}; give it another name, "
             "such as 'optimizer'"
         )
     if len(_good_names) < 256:
-        _good_names.add(name)
+        _good_names[name] = name
+    return name
 
 
 class TimedBlock:
@@ -46,9 +47,8 @@ class TimedBlock:
     __slots__ = ("_host", "_name", "_runtime", "_start")
 
     def __init__(self, runtime: Recording, name: str, host: bool) -> None:
-        if name not in _good_names:
-            _check_name(name)
-        self._runtime, self._name, self._host = runtime, name, host
+        self._runtime, self._host = runtime, host
+        self._name = _good_names.get(name) or _checked_name(name)
         self._start: Mark | float | None = None
 
     @eager

@@ -89,7 +89,8 @@ def row_fields(row: Row) -> dict[str, Any]:
 
 def row_line(row: Row) -> bytes:
     fields = row_fields(row)
-    quick = msgspec.json.encode(fields)  # several times quicker, but it cannot escape to ASCII
+    # Several times quicker, but it cannot escape to ASCII. The hook is for NumPy's floats.
+    quick = msgspec.json.encode(fields, enc_hook=float)
     return quick + b"\n" if quick.isascii() else line(fields)
 
 

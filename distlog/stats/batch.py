@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from distlog.device.readback import Array, Fence, Readback, has_passed, readable
+from distlog.job.checks import plain_text
 from distlog.stats.kinds.groups import Groups
 from distlog.stats.kinds.scalars import Sum
 from distlog.stats.tables import KINDS, Table
@@ -43,7 +44,8 @@ class Lane:
     __slots__ = ("form", "is_on_device", "keys", "op", "options", "watched")
 
     def __init__(self, name: LaneName, is_watched: Callable[[str], object] | None) -> None:
-        self.keys, self.op, self.form, self.is_on_device, self.options, _ = name
+        self.keys, op, self.form, self.is_on_device, self.options, _ = name
+        self.op = plain_text(op)
         # The places of the keys that are followed step by step.
         self.watched = _watched(self.keys, is_watched) if is_watched and self.op == "mean" else []
 

@@ -12,7 +12,7 @@ import torch
 from distlog.device import streams
 from distlog.device.readback import host_array, readable
 from distlog.device.tensors import real_view, widened
-from distlog.job.checks import check_key
+from distlog.job.checks import check_key, plain_text
 from distlog.stats.tables import OUTSIDE
 
 Value: TypeAlias = float | np.number[Any] | np.bool_ | torch.Tensor | np.ndarray[Any, Any]
@@ -130,7 +130,8 @@ def _named_keys(key: str, names: Sequence[Any]) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str | numbers.Integral) or name == "":
             raise TypeError(f"{key!r}: the name {name!r} is neither a word nor an integer")
-    keys = tuple(check_key(f"{key}/{name}") for name in names)
+    words = (plain_text(name) if isinstance(name, str) else name for name in names)
+    keys = tuple(check_key(f"{key}/{word}") for word in words)
     if len(set(keys)) < len(keys):
         raise ValueError(f"{key!r}: names has repeats; give each position a name of its own")
     return (*keys, OUTSIDE + key)
