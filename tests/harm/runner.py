@@ -25,6 +25,7 @@ def begin(folder):
     output = os.open("output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1), os.dup2(output, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background shells ignore it
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup ignores this
 
 
 def exit_code(pid, deadline):
