@@ -29,7 +29,8 @@ def comparison(runs: dict[str, Run], patterns: Sequence[str]) -> Iterator[str]:
     ]
     for name in differing(configs):
         values = (shortened(config.get(name, "-"), 32) for config in configs)
-        blocks.append(_column(["", one_line(name), *values]))
+        title = f"config.{name}" if name in ("run", "status", "steps") else name
+        blocks.append(_column(["", one_line(title), *values]))
     for key in keys:
         lines = [("last", "lowest", "highest")]
         for history in histories:

@@ -147,7 +147,14 @@ class SampleLogger:
             if not isinstance(items, Mapping | None):
                 raise TypeError(f"{hook} returned a {type(items).__name__}; return a dict")
             for key, item in (items or {}).items():
-                self._log_item(prefix + key, item, is_video=hook == "log_videos")
+                try:
+                    self._log_item(prefix + key, item, is_video=hook == "log_videos")
+                except ValueError as error:
+                    error.add_note(
+                        f"SampleLogger got this from {hook}. For options that it does not take, "
+                        "such as cmap= for latents, call log.images or log.video yourself"
+                    )
+                    raise
         return True
 
     def _chosen(self, model: torch.nn.Module | None) -> torch.nn.Module:

@@ -148,7 +148,7 @@ def _draft(
             shares.append(pieces.pop())
             panels[panel].extend(joined(pieces, shape))
         missing, clamped = np.average(shares, 0, [math.prod(shape) for _, shape in places])
-        _report(what, missing, clamped, warn)
+        _report(what, missing, clamped, any(map(any, known)), warn)
         texts = tuple(map(as_text, captions))
         style = Style(columns, strips, scale, colours, texts, tuple(map(as_text, titles)))
         canvas = arrange(panels, style, lambda text: warn("font", f"{what}: {text}"))
@@ -189,13 +189,13 @@ def _doubt(sources: Sequence[Source], has_cmap: bool, what: str) -> str | None:
     return next((source.layout.warning for source in sources if source.layout.warning), None)
 
 
-def _report(what: str, missing: float, clamped: float, warn: Warn) -> None:
+def _report(what: str, missing: float, clamped: float, has_range: bool, warn: Warn) -> None:
     if missing:
         warn("NaN", f"{what}: {percent(missing)} of the values are NaN, and are shown as lowest")
     if clamped:
-        warn(
-            "clamped",
-            f"{what}: values lie far outside their range, and {percent(clamped)} were clamped "
-            "(floats are 0-1 and integers 0-255 by default); pass value_range=(low, high) or "
-            "'each', or mean and std",
-        )
+        fix = " (floats are 0-1 and integers 0-255 by default); pass value_range=(low, high) or "
+        fix += "'each', or mean and std"
+        if has_range:
+            fix = "; widen value_range, pass 'each', or list one range for each batch"
+        trouble = f"values lie far outside their range, and {percent(clamped)} were clamped"
+        warn("clamped", f"{what}: {trouble}{fix}")

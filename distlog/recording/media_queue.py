@@ -157,7 +157,8 @@ class MediaQueue:
     def _warn(self, key: str, topic: str, text: str) -> None:
         # The intake would repeat it after a quiet spell, and media is often logged that seldom.
         if (key, topic) not in self._warned:
-            self._intake.warn_once(("media", key, topic), text)
+            where = "" if repr(key) in text else f" (its full key is {key!r})"
+            self._intake.warn_once(("media", key, topic), text + where)
             if len(self._warned) < MAX_KEYS:
                 self._warned.add((key, topic))
 

@@ -51,6 +51,9 @@ class Recorder:
         self.untimed: deque[Window] = deque()  # closed, but the device has yet to reach their end
         # Timers' names and seconds for the open training window. Appending needs no lock.
         self.laps: list[tuple[str, float]] = []
+        self.raised_in: dict[
+            str, int
+        ] = {}  # timers, each with the count when its block last raised
         self._every, self._is_watched, self._on_close = every, is_watched, on_close
         self._keeps_windows = keeps_windows
         self.entered: dict[int, Phase] = {}  # by the thread whose values they take
@@ -241,6 +244,9 @@ class Recorder:
         for phase in self.entered.values():
             self.exit_phase(phase, uses_device=is_orderly)
         window = self.training[-1]
+        if window.steps and not is_orderly:  # such a timer holds a step that was never counted
+            for name in [name for name, at in [*self.raised_in.items()] if at == self.count]:
+                window.timers.pop(name, None)
         if not window.steps:
             window.timers.pop(DATA_WAIT, None)  # the wait for a batch that was never trained on
             window.for_next_step, window.ended = self._clashes(window), None

@@ -67,6 +67,8 @@ class TimedBlock:
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         runtime, start, self._start = self._runtime, self._start, None
         recorder = runtime.recorder
+        if kind is not None:
+            recorder.raised_in[self._name] = recorder.count
         is_plain = not (recorder.device or recorder.entered or runtime.needs_attention)
         if is_plain and type(start) is float and len(recorder.laps) < _MOST_LAPS:
             recorder.laps.append((self._name, time.perf_counter() - start))

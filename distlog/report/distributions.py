@@ -62,7 +62,9 @@ def _over_steps(histograms: list[Histogram], shapes: int) -> dict[str, Any]:
 def _shape(histogram: Histogram) -> dict[str, Any]:
     """In equal bins, so that a bar's height means the same everywhere."""
     bounds, below = _shares_below(histogram)
-    is_even = np.allclose(np.diff(bounds), bounds[1] - bounds[0], rtol=0.01, atol=0)
+    # A distribution's edges are a little uneven. Binning those again would smear whole numbers.
+    even, width = np.linspace(bounds[0], bounds[-1], len(bounds), retstep=True)
+    is_even = np.allclose(bounds, even, rtol=0, atol=width / 2)
     if len(bounds) > 2 * _BINS or not is_even:
         bins = min(round(2 * sum(histogram.counts) ** 0.5), _BINS)  # more would show only noise
         even = np.linspace(bounds[0], bounds[-1], bins + 1)

@@ -3,6 +3,8 @@
 import math
 import re
 
+import numpy as np
+
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -60,5 +62,11 @@ def is_timing(key: str) -> bool:
 
 
 def cell(value: str | float | None) -> str:
-    """A table's cell as text, with every digit of a number."""
+    """A table's cell as text, with every digit that a number had before it became a float64.
+
+    >>> cell(float(np.float32(0.1))), cell(1 / 3), cell(2.0**24)
+    ('0.1', '0.3333333333333333', '16777216.0')
+    """
+    if isinstance(value, float) and abs(value) < 2**24 and float(np.float32(value)) == value:
+        value = float(str(np.float32(value)))
     return "" if value is None else str(value)

@@ -1,5 +1,6 @@
 """Steps and host timers inside a window take a shorter way, which must give the same rows."""
 
+import contextlib
 import itertools
 import threading
 
@@ -49,6 +50,22 @@ def test_no_time_is_lost_while_other_threads_time_and_windows_close(tmp_path, mo
         assert len(log._runtime.recorder.laps) < 300
         log.step()
     assert 2 * sum(written(tmp_path, "time/work").values()) == 9000
+
+
+def test_a_timer_that_a_crash_cut_short_is_not_spread_over_the_finished_steps(tmp_path):
+    with pytest.raises(ConnectionError), quiet(tmp_path, every=10) as log:
+        for step in range(4):
+            with contextlib.suppress(KeyError), log.timer("retried"):
+                if step == 1:
+                    raise KeyError
+            with log.timer("backward"):
+                if step == 3:
+                    raise ConnectionError
+            log.step()
+    assert (list(written(tmp_path, "time/retried")), written(tmp_path, "time/backward")) == (
+        [3],
+        {},
+    )
 
 
 def test_an_accelerator_that_is_first_used_after_a_resume_is_timed(tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ CASES = {
     "clip": ("video", HALF_NAN[None], {"format": "gif"}, "50% of the values are NaN"),
     "signed": ("images", 2 * RAMP - 1, {}, "50% were clamped"),
     "bright": ("images", 1.4 * RAMP, {}, "28% were clamped"),
+    "narrow": ("images", 3 * RAMP, {"value_range": (-1, 1)}, "were clamped; widen value_range"),
     "overshoot": ("images", 1.2 * RAMP - 0.1, {}, None),
     "latents": ("images", torch.full((4, 4, 32, 32), 0.5), {}, "Pass cmap="),
     "tiles": ("images", torch.ones(4, 4, 32, 32), {"cmap": "gray"}, None),
@@ -53,6 +54,14 @@ def test_warnings(logged, key):
     says, (warnings, run) = CASES[key][-1], logged
     assert [says in text for text in warnings if f" {key!r}:" in text] == [True] * bool(says)
     assert len(run.media(key)[0]) == 1
+
+
+def test_a_warning_inside_a_phase_gives_the_full_key(tmp_path):
+    memory = distlog.sinks.Memory()
+    with quiet(tmp_path, sinks=memory, timeout=120) as log, log.phase("val"):
+        log.images("x", HALF_NAN)
+    [warning] = warnings_in(memory)
+    assert "'val/x'" in warning
 
 
 def test_a_doubtful_shape_is_stored_as_before(logged):

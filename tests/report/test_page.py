@@ -104,6 +104,21 @@ def test_a_long_series_keeps_its_spikes_and_smooths_to_its_mean(tmp_path, report
     assert smooth == pytest.approx([values.mean()] * len(smooth), rel=0.1)
 
 
+def test_a_small_constant_is_not_drawn_at_zero(tmp_path, report_of):
+    write_run(tmp_path / "run", [row(step, {"lr": 0.01}) for step in range(1, 9)])
+    plot = report_of(tmp_path / "run").card("curves", "lr").locator(".plot")
+    assert plot.evaluate("plot => plot.layout.yaxis.range") == pytest.approx([0, 0.02])
+
+
+def test_whole_numbers_keep_a_bar_each(tmp_path, report_of):
+    with quiet(tmp_path / "run") as log:
+        log.distribution("length", torch.arange(2, 13).repeat(17))
+        log.step()
+    [shape] = report_of(tmp_path / "run").traces("distributions", "length", plot=1)
+    heights = [height for height in shape["y"][1:-2] if height]
+    assert heights == pytest.approx([heights[0]] * 11)
+
+
 def test_zoom_survives_enlarging_and_smoothing(tmp_path, report_of):
     report = report_of(write_run(tmp_path / "run", [row(s, {"a": s, "b": s}) for s in range(100)]))
     card = report.card("overview", "a")

@@ -74,6 +74,7 @@ class DeathWatch:
         message = (
             f"{self._roster.where(lost)} vanished without closing, last heard at step {step}. "
             f"A segfault or an abort leaves its stack in logs/rank{lost[0]}.log; with none there, "
-            "suspect SIGKILL (as when the host runs out of memory), os._exit or a dead host"
+            "suspect SIGKILL (as when the host runs out of memory), os._exit or a dead host. "
+            "Later rows hold only the other ranks' values"
         )
         return Finding("lost", message, lost, step)

@@ -94,6 +94,8 @@ function drawCurves(element, chart, remark) {
     byId("log").checked && values.some((value) => value <= 0) &&
       (isLog ? "Values up to 0 are off the log scale." : "No value is above 0, so the scale is linear."),
   );
+  // Plotly would give a constant, such as a learning rate, an axis of ±1, on which it looks like 0.
+  const isConstant = !isLog && values[0] && values.every((value) => value === values[0]);
   return plot(element, [...traces, ...marks], {
     uirevision: "kept",
     hovermode: "closest",
@@ -102,7 +104,8 @@ function drawCurves(element, chart, remark) {
     yaxis: {
       type: isLog ? "log" : "linear",
       minorloglabels: "complete",
-      uirevision: `${isLog}`,
+      uirevision: `${isLog} ${isConstant && values[0]}`,
+      ...(isConstant && { range: [Math.min(0, 2 * values[0]), Math.max(0, 2 * values[0])] }),
       domain: [0, marks.length ? 0.92 : 1],
       exponentformat: values.every((value) => Math.abs(value) >= 1 && Math.abs(value) < 1e15) ? "B" : "e",
       ...(chart.isTime && { ticksuffix: "s", exponentformat: "SI", minexponent: 1 }),

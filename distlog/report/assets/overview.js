@@ -77,7 +77,8 @@ function runsTable() {
     { title: "time", kind: ".number", cell: (run) => run.duration[1], value: (run) => run.duration[0] },
     ...report.differing.map((name) => {
       const value = (run) => setting(run, name);
-      return { title: name, kind: ".short", cell: (run) => value(run) ?? "–", hint: value, value };
+      const title = ["run", "status", "steps", "time"].includes(name) ? `config.${name}` : name;
+      return { title, kind: ".short", cell: (run) => value(run) ?? "–", hint: value, value };
     }),
   ];
   const above = make("tr", columns.map(() => make("th")), report.main.map((key) => make("th", { colSpan: 3 }, key)));

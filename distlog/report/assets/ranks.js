@@ -59,7 +59,7 @@ function heatMapCard(run, map, hosts) {
   if (map.standsOut) {
     const [rank, excess] = map.standsOut;
     const side = map.sign > 0 ? "above" : "below";
-    const how = ` is ${amount(excess, map.isTime)} ${side} the median rank, in its worst part of the run.`;
+    const how = ` is ${amount(excess, map.isTime)} ${side} the median rank, for most of its worst part of the run.`;
     const who = make("b", `Rank ${rank}${hosts[rank] ? ` on ${hosts[rank]}` : ""}`);
     finding = make("p.warning", who, excess === null ? " was the first not to be finite." : how);
   }
