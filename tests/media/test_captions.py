@@ -88,7 +88,7 @@ def test_titles_stand_over_their_batches(shown, tmp_path):
 @pytest.mark.parametrize("caption", ["café naïve Straße", "Привет, мир", "Ωμέγα → ∞"])
 def test_other_alphabets(shown, caption):
     picture = shown((200, 200), captions=caption)
-    assert len(places_of(caption, picture, ImageFont.truetype(DEJAVU, 11))) == 1
+    assert len(places_of(caption, picture, ImageFont.truetype(str(DEJAVU), 11))) == 1
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_any_installed_font_is_used_and_a_missing_one_is_named(only_fonts_in, tm
         log.heatmap("labels", torch.ones(1, 1), x_labels="猫")
         log.images("missing", torch.ones(64, 64), captions="犬")
     found, _, missing = distlog.read(tmp_path / "run").events
-    font = ImageFont.truetype(only_fonts_in / "any name.ttf", 11)
+    font = ImageFont.truetype(str(only_fonts_in / "any name.ttf"), 11)
     assert len(places_of("猫", pixels(found.path), font)) == 1
     assert (found.captions, missing.captions) == (("猫 cat",), ("犬",))
     [warning] = [r.text for r in memory.records if isinstance(r, distlog.sinks.Message)]
