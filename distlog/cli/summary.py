@@ -117,14 +117,25 @@ def _timing_line(history: History, key: str) -> tuple[str, ...]:
 def _best_steps(history: History, patterns: Sequence[str]) -> Iterator[str]:
     """Both ends, since only the reader knows which of them is best."""
     keys = matching(history.keys, patterns) if patterns else main_keys([history], _MOST_BEST)
-    found = {f"{one_line(key)}:": history.series(key).extremes() for key in keys}
+    found = {key: history.series(key).extremes() for key in keys}
     varying = {key: ends for key, ends in found.items() if ends.lowest < ends.highest}
     if varying:
         yield "\nbest steps"
+    labels = {key: f"{one_line(key)}:" for key in varying}
     for key, ends in varying.items():
-        lowest = f"lowest {number(ends.lowest)} at step {ends.lowest_step:,}"
-        highest = f"highest {number(ends.highest)} at step {ends.highest_step:,}"
-        yield f"  {padded(key, max(map(len, varying)))} {lowest}, {highest}"
+        lowest = f"lowest {number(ends.lowest)} at {_step_of(history, key, ends.lowest_step)}"
+        highest = f"highest {number(ends.highest)} at {_step_of(history, key, ends.highest_step)}"
+        yield f"  {padded(labels[key], max(map(len, labels.values())))} {lowest}, {highest}"
+
+
+def _step_of(history: History, key: str, step: int) -> str:
+    """A row that lacks ranks, as after one is lost, may be best only because it is noisier."""
+    series, heads = history.series(key), history.heads
+    line = series.lines[series.steps.searchsorted(step)]
+    # A resumed job may have fewer ranks, so only rows of the same attempt are compared.
+    alike = series.lines[heads.attempts[series.lines] == heads.attempts[line]]
+    ranks, most = heads.ranks[line], heads.ranks[alike].max()
+    return f"step {step:,}" + (f" (only {ranks:,} of {most:,} ranks)" if ranks < most else "")
 
 
 def _time_spent(run: Run) -> Iterator[str]:

@@ -47,6 +47,21 @@ def test_config_best_steps_and_attempts(tmp_path, show):
     assert "1: finished, steps 30 to 40" in output
 
 
+def test_a_best_step_says_when_ranks_are_missing_from_it(tmp_path, show):
+    def losses(name, *rows):
+        lines = [
+            row(10 * n, {"loss": float(loss)}, attempt=number, ranks=ranks)
+            for n, (loss, ranks, number) in enumerate(rows, 1)
+        ]
+        attempts = [attempt(0, 0, 60), attempt(1, 100, 130, start_step=30)]
+        return show(write_run(tmp_path / name, lines, attempts=attempts))
+
+    lost = losses("lost", (3, 4, 0), (2, 4, 0), (1, 3, 0))
+    assert "lowest 1.000 at step 30 (only 3 of 4 ranks), highest 3.000 at step 10\n" in lost
+    resized = losses("resized", (4, 4, 0), (3, 4, 0), (2, 4, 0), (1, 2, 1))
+    assert "lowest 1.000 at step 40, highest 4.000 at step 10\n" in resized
+
+
 def test_an_evaluation_does_not_hide_that_training_crashed(tmp_path, show):
     with pytest.raises(ZeroDivisionError), quiet(tmp_path / "a", total_steps=100) as log:
         train(log, 30)
