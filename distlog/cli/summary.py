@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from distlog.cli.text import matching, padded, screen_width, shortened, sparkline, table
 from distlog.reading.advice import most_worth_fixing
+from distlog.reading.columns import Heads, Series
 from distlog.reading.history import History
 from distlog.reading.keys import is_companion, main_keys
 from distlog.reading.outcome import Outcome, outcome
@@ -117,20 +118,22 @@ def _timing_line(history: History, key: str) -> tuple[str, ...]:
 def _best_steps(history: History, patterns: Sequence[str]) -> Iterator[str]:
     """Both ends, since only the reader knows which of them is best."""
     keys = matching(history.keys, patterns) if patterns else main_keys([history], _MOST_BEST)
-    found = {key: history.series(key).extremes() for key in keys}
-    varying = {key: ends for key, ends in found.items() if ends.lowest < ends.highest}
-    if varying:
+    heads, lines = history.heads, []
+    for key in keys:
+        series = history.series(key)
+        ends = series.extremes()
+        if ends.lowest < ends.highest:
+            lowest = f"{number(ends.lowest)} at {_step_of(series, ends.lowest_step, heads)}"
+            highest = f"{number(ends.highest)} at {_step_of(series, ends.highest_step, heads)}"
+            lines.append((f"{one_line(key)}:", f"lowest {lowest}, highest {highest}"))
+    if lines:
         yield "\nbest steps"
-    labels = {key: f"{one_line(key)}:" for key in varying}
-    for key, ends in varying.items():
-        lowest = f"lowest {number(ends.lowest)} at {_step_of(history, key, ends.lowest_step)}"
-        highest = f"highest {number(ends.highest)} at {_step_of(history, key, ends.highest_step)}"
-        yield f"  {padded(labels[key], max(map(len, labels.values())))} {lowest}, {highest}"
+        width = max(len(label) for label, _ in lines)
+        yield from (f"  {padded(label, width)} {text}" for label, text in lines)
 
 
-def _step_of(history: History, key: str, step: int) -> str:
+def _step_of(series: Series, step: int, heads: Heads) -> str:
     """A row that lacks ranks, as after one is lost, may be best only because it is noisier."""
-    series, heads = history.series(key), history.heads
     line = series.lines[series.steps.searchsorted(step)]
     # A resumed job may have fewer ranks, so only rows of the same attempt are compared.
     alike = series.lines[heads.attempts[series.lines] == heads.attempts[line]]
