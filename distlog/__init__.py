@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from distlog import sinks
 from distlog.job.version import __version__
-from distlog.reading.run import Run, read
+from distlog.run.reading.run import Run, read
 
 __all__ = [
     "Every",

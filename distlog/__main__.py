@@ -1,5 +1,5 @@
 import sys
 
-from distlog.cli.main import main
+from distlog.view.main import main
 
 sys.exit(main())

@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import distlog
-from distlog.cli.demo import torchrun
-from distlog.cli.main import parser
+from distlog.view.demo import torchrun
+from distlog.view.main import parser
 from tests.support.ranks import ROOT, Job, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import distlog
-from distlog.cli.demo import torchrun
+from distlog.view.demo import torchrun
 from tests.support.logs import quiet, written
 from tests.support.pictures import pixels
 from tests.support.ranks import ROOT, needs_fsdp2_on_cpu, on_ranks, run

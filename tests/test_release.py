@@ -8,7 +8,7 @@ import pytest
 
 import distlog
 from distlog import sinks
-from distlog.cli.demo import torchrun
+from distlog.view.demo import torchrun
 from tests.support.logs import quiet, train
 from tests.support.ranks import run
 from tests.support.readers import tensorboard_events, wandb_runs

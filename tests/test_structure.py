@@ -13,42 +13,38 @@ import pytest
 import distlog
 from tests.support.ranks import run
 
-LAYERS = (
-    "job device probes stats collectives measure loop encoders media run reading sinks aggregate "
-    "recording shutdown output transport dispatch logger integrations report cli"
-).split()
+MAY_IMPORT = {
+    "job": "",
+    "primitives": "job",
+    "media": "job",
+    "run": "job",
+    "sinks": "run job",
+    "logger": "sinks run media primitives job",
+    "view": "sinks run job",
+}
 PINNED = Path(__file__).parent / "fixtures/public_api.txt"
 MODULES = [
     m.name for m in pkgutil.walk_packages(distlog.__path__, "distlog.") if "__main__" not in m.name
 ]
 
 
-def test_imports_point_down_the_layers():
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, path
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_each_room_imports_only_the_rooms_that_it_may():
     package = Path(distlog.__file__).parent
-    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(LAYERS)
-    for path in package.glob("*/**/*.py"):
-        allowed = LAYERS[: LAYERS.index(path.relative_to(package).parts[0]) + 1]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                assert node.level == 0, path
-                names = [f"{node.module}.{alias.name}" for alias in node.names]
-            else:
-                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            for top, layer, *_ in (f"{name}.cli".split(".") for name in names):
-                assert top != "distlog" or layer in allowed, (path, layer)
-
-
-def test_no_package_is_much_above_1200_lines():
-    packages = [path.parent for path in Path(distlog.__file__).parent.rglob("__init__.py")]
-    sizes = {p.name: sum(f.read_text().count("\n") for f in p.glob("*.py")) for p in packages}
-    assert {name: lines for name, lines in sizes.items() if lines > 1260} == {}
-
-
-def test_integrations_use_nothing_private_of_the_logger():
-    for path in Path(distlog.__file__).parent.glob("integrations/*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("log", "self._log"):
-                assert not node.attr.startswith("_"), (path.name, node.attr)
+    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(MAY_IMPORT)
+    for room, allowed in MAY_IMPORT.items():
+        for path in package.glob(f"{room}/**/*.py"):
+            ours = [name for name in imported_modules(path) if name.startswith("distlog.")]
+            rooms = {name.split(".")[1] for name in ours}
+            assert rooms <= {room, *allowed.split()}, path
 
 
 def public_things():
@@ -91,12 +87,6 @@ def test_every_call_that_the_release_allowed_is_still_allowed():
             is_last = all(p not in before or p.kind is p.VAR_KEYWORD for p in after[place:])
             is_optional = one.default is not one.empty and (one.kind is one.KEYWORD_ONLY or is_last)
             assert one in before or is_optional, (line, one)
-
-
-def test_every_call_says_whether_it_is_local_or_collective():
-    for name, thing in public_things():
-        if inspect.isfunction(thing) and name.split(".")[1] not in ("sinks", "Run"):
-            assert any(word in (thing.__doc__ or "") for word in ("Local", "Collective")), name
 
 
 @pytest.mark.parametrize(

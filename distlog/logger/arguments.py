@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from distlog.job.checks import positive_number, require, whole_number
-from distlog.loop.every import Every
+from distlog.primitives.every import Every
 from distlog.sinks import Console, Memory, Mlflow, Sink, TensorBoard, Wandb
 
 _BY_NAME: dict[str, type[Sink]] = {

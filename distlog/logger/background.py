@@ -6,28 +6,28 @@ from collections.abc import Callable
 
 import torch
 
-from distlog.device import streams
-from distlog.dispatch.attempt import Attempt
-from distlog.dispatch.dispatcher import Dispatcher
-from distlog.dispatch.options import Options
-from distlog.dispatch.pickup import Pickup
-from distlog.dispatch.role import Bystander, Role
-from distlog.dispatch.sender import Sender
-from distlog.dispatch.writer import Writer
+from distlog.job.device import streams
 from distlog.job.ranks import Identity
 from distlog.job.store import Store
-from distlog.output.rank_log import RankLog
-from distlog.output.stderr import Stderr
-from distlog.probes.peak_flops import dense_bf16_flops
-from distlog.probes.system import SystemSampler
-from distlog.recording.intake import Intake
-from distlog.recording.media_queue import MediaQueue
-from distlog.recording.recorder import Recorder
-from distlog.shutdown.fatal import FatalStacks
-from distlog.transport.inbox import Inbox
-from distlog.transport.link import RunningClock
-from distlog.transport.mailbox import Welcome
-from distlog.transport.outbox import Outbox
+from distlog.logger.dispatcher import Dispatcher
+from distlog.logger.ending.fatal import FatalStacks
+from distlog.logger.health.probes.peak_flops import dense_bf16_flops
+from distlog.logger.health.probes.system import SystemSampler
+from distlog.logger.options import Options
+from distlog.logger.rank_log import RankLog
+from distlog.logger.record.intake import Intake
+from distlog.logger.record.media_queue import MediaQueue
+from distlog.logger.record.recorder import Recorder
+from distlog.logger.send.inbox import Inbox
+from distlog.logger.send.link import RunningClock
+from distlog.logger.send.mailbox import Welcome
+from distlog.logger.send.outbox import Outbox
+from distlog.logger.send.pickup import Pickup
+from distlog.logger.send.role import Bystander, Role
+from distlog.logger.send.sender import Sender
+from distlog.logger.stderr import Stderr
+from distlog.logger.write.attempt import Attempt
+from distlog.logger.write.writer import Writer
 
 
 class Background:

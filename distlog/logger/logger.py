@@ -11,22 +11,22 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
-from distlog.dispatch.options import Options
 from distlog.job.checks import check_key, check_state_format, positive_number, whole_number
 from distlog.job.eager import eager
 from distlog.job.ranks import name_ranks, rank
 from distlog.logger import arguments, media_calls
 from distlog.logger.handler import Handler
 from distlog.logger.media_calls import FromRanks
+from distlog.logger.options import Options
+from distlog.logger.record.timers import TimedBlock, TimedLoader
 from distlog.logger.runtime import Runtime
-from distlog.loop.every import Every
-from distlog.measure.streaming_means import StreamingMeans
 from distlog.media.draft import Draft
-from distlog.recording.timers import TimedBlock, TimedLoader
+from distlog.primitives.every import Every
+from distlog.primitives.stats.kinds.distribution import checked_quantiles
+from distlog.primitives.stats.samples import By, Names, Value
+from distlog.primitives.streaming_means import StreamingMeans
 from distlog.run.config import plain_config
 from distlog.sinks import Sink
-from distlog.stats.kinds.distribution import checked_quantiles
-from distlog.stats.samples import By, Names, Value
 
 T = TypeVar("T")
 

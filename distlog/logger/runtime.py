@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 
-from distlog.device import streams
-from distlog.dispatch.options import Options
 from distlog.job import forks  # noqa: F401 - makes forks wait for the background threads' imports
+from distlog.job.device import streams
 from distlog.job.notice import describe, notice
 from distlog.job.ranks import (
     Identity,
@@ -28,15 +27,16 @@ from distlog.job.ranks import (
 from distlog.job.store import StoreFinder
 from distlog.job.threads import start_thread
 from distlog.logger.background import Background
+from distlog.logger.ending import endings
+from distlog.logger.ending.ending import Ending
+from distlog.logger.options import Options
+from distlog.logger.record.intake import Intake
+from distlog.logger.record.recorder import Recorder
+from distlog.logger.record.window import Window
 from distlog.media.draft import Draft
-from distlog.recording.intake import Intake
-from distlog.recording.recorder import Recorder
-from distlog.recording.window import Window
 from distlog.run.codec import LEVELS
 from distlog.run.records import Alert, Message
 from distlog.run.secrets import mask_text
-from distlog.shutdown import endings
-from distlog.shutdown.ending import Ending
 from distlog.sinks import Console
 
 _MOST_MESSAGE = 100_000

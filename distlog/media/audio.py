@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distlog.encoders import Array
-from distlog.encoders.sound import CHANNEL_LAYOUTS, Sound, encode_flac, encode_wav
 from distlog.job.checks import require, whole_number
 from distlog.media.draft import Draft, Encoded, Part, Warn, percent
+from distlog.media.encoders import Array
+from distlog.media.encoders.sound import CHANNEL_LAYOUTS, Sound, encode_flac, encode_wav
 from distlog.media.values.chunks import chunks, converted, joined
 from distlog.media.values.deferred import defer
 from distlog.media.values.inputs import shape_of, view_of

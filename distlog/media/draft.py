@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from distlog.encoders import Array
+from distlog.media.encoders import Array
 
 # Takes a topic and a text. Each topic is said once for each key, whatever its text.
 Warn: TypeAlias = Callable[[str, str], None]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from distlog.encoders import Array
 from distlog.job.checks import whole_number
 from distlog.media.draft import Bins, Draft, Part, Warn
+from distlog.media.encoders import Array
 from distlog.media.values.chunks import chunks, converted, finite_extremes, widest_float
 from distlog.media.values.inputs import is_on_device, rows_of, view_of
 

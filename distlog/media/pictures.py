@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distlog.encoders import Array
-from distlog.encoders.colours import colour_map, colour_table
-from distlog.encoders.png import encode_png
-from distlog.encoders.sound import Sound
 from distlog.job.checks import is_installed, positive_number, require, whole_number
 from distlog.media.audio import checked_rate, find_waves, read_clips
 from distlog.media.batches import Source, find_sources, is_pil
 from distlog.media.draft import Draft, Encoded, Part, Warn, percent
+from distlog.media.encoders import Array
+from distlog.media.encoders.colours import colour_map, colour_table
+from distlog.media.encoders.png import encode_png
+from distlog.media.encoders.sound import Sound
 from distlog.media.values.chunks import copied, joined
 from distlog.media.values.deferred import defer
 from distlog.media.values.inputs import is_on_device
@@ -87,7 +87,7 @@ def video_draft(
     as_mp4 = format != "gif" and is_installed("av")
 
     def encode(canvas: Array, parts: list[list[Array]], warn: Warn) -> dict[str, bytes]:
-        from distlog.encoders import movies
+        from distlog.media.encoders import movies
 
         sound = Sound(read_clips(tracks, parts, what, warn)[0], rate) if tracks else None
         files = {"mp4": movies.encode_mp4(canvas, fps, sound)} if as_mp4 else {}
@@ -135,7 +135,7 @@ def _draft(
         return parts + option_parts
 
     def encode(parts: list[list[Array]], warn: Warn) -> list[Encoded]:
-        from distlog.encoders.grid import Style, arrange
+        from distlog.media.encoders.grid import Style, arrange
 
         captions, titles, numbers = deferred.read(parts)
         known = [choose_range(b or None, m or None, s or None, what) for b, m, s in numbers]

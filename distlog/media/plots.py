@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from distlog.encoders import Array
-from distlog.encoders.colours import colour_map
 from distlog.job.checks import require
 from distlog.job.forks import no_fork
 from distlog.media.draft import Draft, Encoded, Part, Warn, percent
+from distlog.media.encoders import Array
+from distlog.media.encoders.colours import colour_map
 from distlog.media.values.chunks import joined
 from distlog.media.values.deferred import defer, exact_parts
 from distlog.media.values.inputs import rows_of, view_of
@@ -35,7 +35,7 @@ def heatmap_draft(
     down = checked_labels(y_labels, "y_labels", what, shape[0], shape[0], "rows")
 
     def draw(values: Array, options: Any, warn: Warn) -> bytes:
-        from distlog.encoders import charts, fonts
+        from distlog.media.encoders import charts, fonts
 
         across, down = ([as_text(label) for label in labels] for labels in options[:2])
         if complaint := fonts.complaint(across + down):
@@ -51,7 +51,7 @@ def spectrogram_draft(what: str, power: Any, scale: str) -> Draft | None:
         raise ValueError(f"{what}: unknown scale {scale!r}; use 'power', 'db' or 'log'")
 
     def draw(values: Array, options: Any, warn: Warn) -> bytes:
-        from distlog.encoders import charts
+        from distlog.media.encoders import charts
 
         if scale != "power":
             decibels = values.astype(float) * _DECIBELS_PER_UNIT[scale]
@@ -70,7 +70,7 @@ def spectrogram_draft(what: str, power: Any, scale: str) -> Draft | None:
 
 def bars_draft(what: str, heights: Any, x_range: Any) -> Draft | None:
     def draw(values: Array, bounds: Any, warn: Warn) -> bytes:
-        from distlog.encoders import charts
+        from distlog.media.encoders import charts
 
         return charts.bars(values, *checked_range(bounds, "x_range", what))
 

@@ -75,13 +75,17 @@ def typed(value: Any, *kinds: type) -> Any:
 
 
 def row_fields(row: Row) -> dict[str, Any]:
-    fields = {
+    fields: dict[str, Any] = {
         "_step": row.step,
         "_time": row.time,
         "_phase": row.phase,
         "_attempt": row.attempt,
         "_ranks": row.ranks,
     }
+    if row.missing:
+        fields["_missing"] = row.missing
+    if row.logged_at is not None:
+        fields["_logged_at"] = row.logged_at
     if all(map(math.isfinite, row.values.values())):
         return {**fields, **row.values}
     return fields | {key: strict(value) for key, value in row.values.items()}
@@ -101,7 +105,11 @@ def row_head(fields: dict[str, Any]) -> RowHead:
 def parse_row(fields: dict[str, Any]) -> Row:
     head = row_head(fields)
     values = {key: parse_number(value) for key, value in fields.items() if key[:1] != "_"}
-    return Row(head.step, values, head.phase, head.time, head.attempt, head.ranks)
+    missing = msgspec.convert(fields.get("_missing", ()), tuple[Int64, ...])
+    logged_at = msgspec.convert(fields.get("_logged_at"), Int64 | None)
+    return Row(
+        head.step, values, head.phase, head.time, head.attempt, head.ranks, missing, logged_at
+    )
 
 
 def event_fields(event: Event, directory: Path | None = None) -> dict[str, Any]:

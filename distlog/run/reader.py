@@ -7,4 +7,4 @@ from typing import Any
 def __getattr__(name: str) -> Any:
     if name not in ("Run", "read"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("distlog.reading.run"), name)
+    return getattr(importlib.import_module("distlog.run.reading.run"), name)

@@ -8,7 +8,12 @@ from typing import Any, TypeAlias
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One window, merged over `ranks` ranks. `phase` is None for training; `time` is Unix time."""
+    """A window or a point, merged over `ranks` ranks. `phase` is None for training.
+
+    A key may come again for a step that it has had, or for an earlier one: the latest value counts.
+    A row that lacks the ranks in `missing` has no sums, counts, totals or rates. `logged_at` is
+    the count at which a point for a later step was logged, and otherwise None.
+    """
 
     step: int
     values: Mapping[str, float]
@@ -16,6 +21,8 @@ class Row:
     time: float = 0.0
     attempt: int = 0
     ranks: int = 1
+    missing: tuple[int, ...] = ()
+    logged_at: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,16 +81,42 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Alert:
-    """Something that distlog noticed about `ranks`. docs/alerts.md lists the kinds."""
+    """Something that distlog noticed about `ranks`. docs/alerts.md lists the kinds.
+
+    `message` is for people. Programs read the other fields, which hold what is known of these:
+
+    Attributes:
+        attempt: The attempt that raised it.
+        hosts: The hosts of `ranks`, each once.
+        key: The key that it is about.
+        since: The step at which the trouble began, if that was before `step`.
+        signal: The name of the signal that ended a rank, such as "SIGTERM".
+        summary: The message without its advice and stacks, on one line.
+    """
 
     kind: str
     step: int
     ranks: tuple[int, ...]
     message: str
     time: float = 0.0
+    attempt: int = 0
+    hosts: tuple[str, ...] = ()
+    key: str | None = None
+    since: int | None = None
+    signal: str | None = None
+    summary: str = ""
 
 
-Record: TypeAlias = Row | Media | Text | Table | Histogram | Message | Alert
+@dataclass(frozen=True, slots=True)
+class Config:
+    """The whole config again, after `log_hyperparams` has added to it."""
+
+    step: int
+    config: Mapping[str, Any]
+    time: float = 0.0
+
+
+Record: TypeAlias = Row | Media | Text | Table | Histogram | Message | Alert | Config
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from distlog.run.order import natural_key
+from distlog.run.keys import natural_key
 from distlog.sinks.formatting import one_line
 
 _WATCH_DETAILS = ("_max", "_max_rank", "_max_step")

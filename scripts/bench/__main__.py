@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from distlog.cli.demo import torchrun
+from distlog.view.demo import torchrun
 
 # Each part's number of ranks. With none, it runs as a plain process.
 PARTS = {

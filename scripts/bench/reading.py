@@ -13,7 +13,7 @@ ROWS, KEYS = 20_000, 100
 FLOOR = "import json, sys\nfor line in open(sys.argv[1] + '/metrics.jsonl'): json.loads(line)"
 # The peak of a child that was forked from this process would start at this process's size.
 SHOW = """import sys
-from distlog.cli.main import main
+from distlog.view.main import main
 main(["show", sys.argv[1]])
 print(*[line for line in open("/proc/self/status") if "VmHWM" in line], end="")"""
 

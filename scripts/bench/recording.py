@@ -5,7 +5,7 @@ import time
 import torch
 
 import distlog
-from distlog.stats.accumulator import CAPACITY
+from distlog.primitives.stats.accumulator import CAPACITY
 from scripts.bench.turns import compare, default_sinks, has, make_fabric, repeated, take_turns
 
 

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from distlog.cli.main import main as distlog
+from distlog.view.main import main as distlog
 from scripts.bench.turns import compare, has, say, take_turns
 from tests.support.browser import CHROMIUM, OpenReport, chromium
 from tests.support.written_runs import attempt, row, write_run

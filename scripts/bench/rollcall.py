@@ -14,9 +14,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from distlog.collectives.gathering import posted
-from distlog.collectives.gathering.share import Share, checked_options
-from distlog.collectives.rollcall import RollCall
+from distlog.primitives.collectives.gathering import posted
+from distlog.primitives.collectives.gathering.share import Share, checked_options
+from distlog.primitives.collectives.rollcall import RollCall
 from distlog.sinks.formatting import seconds
 from scripts.bench.turns import compare, repeated, say, take_turns
 

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 import distlog
-from distlog.aggregate.partial import Heading, Position, Rule, WindowId
-from distlog.dispatch.partials import partial_of
-from distlog.stats.tables import Table
-from distlog.transport import mailbox, messages
+from distlog.logger.send import mailbox, messages
+from distlog.logger.send.partial import Heading, Position, Rule, WindowId
+from distlog.logger.send.partials import partial_of
+from distlog.primitives.stats.tables import Table
 from scripts.bench.turns import default_sinks, say
 
 KEYS = ("loss", *(f"group/metric{i}" for i in range(46)))

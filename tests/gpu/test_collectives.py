@@ -1,6 +1,6 @@
 """The collectives on NCCL, with two ranks on one card. Needs only torch, NumPy and pytest.
 
-Each check takes its device, so that tests/collectives/test_devices.py can run it on the CPU too.
+Each check takes its device, so that test_devices.py can run it on the CPU too.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import distlog
 from distlog import gather
-from distlog.collectives.elementwise import reduce_elementwise
+from distlog.primitives.collectives.elementwise import reduce_elementwise
 from tests.support.ranks import on_ranks
 
 MIB = 2**20
@@ -79,7 +79,7 @@ def check_routes(rank, device):
     # Two ranks are never uneven enough for broadcasts, unless the threshold is lowered.
     whole = torch.arange(1000)
     own = whole.split([990, 10])[rank].to(device)
-    lowered = mock.patch("distlog.collectives.exchange._SMALL", -MIB)
+    lowered = mock.patch("distlog.primitives.collectives.exchange._SMALL", -MIB)
     with lowered, calls_made() as made, no_syncs(device):
         got = gather(own)
     same(got, whole, device)

@@ -10,10 +10,10 @@ import torch
 import distlog
 from distlog.job.checks import is_installed
 from distlog.job.threads import start_thread
-from distlog.probes.peak_flops import dense_bf16_flops
-from distlog.shutdown.ending import Ending
-from distlog.stats import tables
-from distlog.stats.accumulator import Accumulator
+from distlog.logger.ending.ending import Ending
+from distlog.logger.health.probes.peak_flops import dense_bf16_flops
+from distlog.primitives.stats import tables
+from distlog.primitives.stats.accumulator import Accumulator
 from tests.support.logs import alerts, quiet, written
 from tests.support.pictures import pixels
 from tests.support.ranks import Job, on_ranks, until

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from distlog.probes.flight_recorder import recent_collectives
-from distlog.probes.peak_flops import dense_bf16_flops
-from distlog.probes.system import SystemSampler
+from distlog.logger.health.probes.flight_recorder import recent_collectives
+from distlog.logger.health.probes.peak_flops import dense_bf16_flops
+from distlog.logger.health.probes.system import SystemSampler
 from tests.support.ranks import until
 
 pytestmark = pytest.mark.gpu

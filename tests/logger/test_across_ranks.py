@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import distlog
 from distlog import sinks
 from distlog.job.store import group_store
-from distlog.transport import outbox
+from distlog.logger.send import outbox
 from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.pictures import pixels
 from tests.support.ranks import Job, on_ranks, until

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import distlog
-from distlog.shutdown.signals import SignalWatch
+from distlog.logger.ending.signals import SignalWatch
 from tests.support.logs import alerts, quiet, train, written
 from tests.support.ranks import Job, finish, launch, run, until
 from tests.support.readers import wandb_runs

@@ -18,12 +18,12 @@ import torch.distributed as dist
 
 import distlog
 from distlog import sinks
-from distlog.aggregate.partial import Position
 from distlog.job.store import group_store
-from distlog.output import queue as output_queue
+from distlog.logger import output_queue
+from distlog.logger.send import mailbox, outbox
+from distlog.logger.send.partial import Position
 from distlog.run import manifest
 from distlog.run.writing.directory import RunDirectory
-from distlog.transport import mailbox, outbox
 from tests.support.logs import alerts, own_steps, quiet, train, written
 from tests.support.ranks import Job, on_ranks, until
 from tests.support.readers import tensorboard_events

@@ -273,7 +273,7 @@ def test_threads_may_record_at_once(tmp_path):
 def test_the_eta_counts_validation_but_not_resumed_steps(tmp_path, monkeypatch):
     now, memory = [0.0], sinks.Memory()
     clock = dict.fromkeys(("monotonic", "time"), lambda: now[0])
-    monkeypatch.setattr("distlog.recording.recorder.time", type("", (), clock))
+    monkeypatch.setattr("distlog.logger.record.recorder.time", type("", (), clock))
     with quiet(tmp_path, sinks=memory, start_step=900, total_steps=1000) as log:
         for seconds in (500, *[1] * 9):  # the first step compiles
             now[0] += seconds

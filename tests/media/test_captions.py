@@ -12,7 +12,7 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from PIL import Image, ImageDraw, ImageFont
 
 import distlog
-from distlog.encoders import fonts
+from distlog.media.encoders import fonts
 from tests.support.logs import quiet
 from tests.support.pictures import gif, pixels
 

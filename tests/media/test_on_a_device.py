@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import distlog
-from distlog.device import streams
+from distlog.job.device import streams
 from distlog.media.values import chunks
 from tests.support.logs import alerts, quiet
 from tests.support.media_calls import Unencoded, large_calls, log_everything, make_inputs, stored

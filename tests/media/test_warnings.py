@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import distlog
-from distlog.recording import intake
+from distlog.logger.record import intake
 from tests.support.logs import quiet
 from tests.support.pictures import pixels, sound
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import distlog
-from distlog.cli.main import main
+from distlog.view.main import main
 from tests.support.logs import alerts, quiet, train
 from tests.support.pictures import gif, mp4, pixels, sound
 from tests.support.readers import tensorboard_events, wandb_runs

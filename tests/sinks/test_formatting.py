@@ -1,4 +1,4 @@
-from distlog.run.order import natural_key
+from distlog.run.keys import natural_key
 
 
 def test_keys_sort_naturally_whatever_their_digits():

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from distlog.device import streams
+from distlog.job.device import streams
 
 OWN_DEVICE = 1
 

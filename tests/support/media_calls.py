@@ -96,8 +96,8 @@ class Unencoded:
     """Stands in for a Logger, and takes an item no further than off the device."""
 
     def __init__(self):
-        from distlog.recording.intake import Intake
-        from distlog.recording.media_queue import MediaQueue
+        from distlog.logger.record.intake import Intake
+        from distlog.logger.record.media_queue import MediaQueue
 
         self.intake = Intake(lambda: 0)
         self.queue = MediaQueue(self.intake, 0, None)

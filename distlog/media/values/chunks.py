@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from distlog.device import streams
-from distlog.encoders import Array
+from distlog.job.device import streams
+from distlog.media.encoders import Array
 from distlog.media.values.inputs import is_on_device
 
 # A conversion holds about four chunks at once, and may take 64 MiB of the device's memory.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from distlog.encoders import Array
 from distlog.media.draft import Part
+from distlog.media.encoders import Array
 from distlog.media.values.chunks import copied, joined, storable
 from distlog.media.values.inputs import is_on_device, view_of
 

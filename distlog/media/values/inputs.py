@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from distlog.device import streams
-from distlog.device.tensors import from_array, plain, real_tensor
+from distlog.job.device import streams
+from distlog.job.device.tensors import from_array, plain, real_tensor
 
 
 def view_of(value: object, what: str) -> torch.Tensor:

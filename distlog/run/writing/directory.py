@@ -14,7 +14,7 @@ import msgspec
 
 from distlog.job.threads import start_thread
 from distlog.run import codec, lock, manifest
-from distlog.run.records import Message, Record, Row, RunInfo
+from distlog.run.records import Config, Message, Record, Row, RunInfo
 from distlog.run.writing import history
 from distlog.run.writing.appender import Appender
 from distlog.run.writing.provenance import launch_facts
@@ -98,7 +98,7 @@ class RunDirectory:
         if isinstance(record, dict):
             self._facts.update(record)
             self._changed = True
-        elif isinstance(record, Message):
+        elif isinstance(record, Message | Config):
             pass
         elif self._manifest is None and len(self._early) < _MOST_EARLY_RECORDS:
             self._early.append(record)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distlog.job.threads import start_thread
-from distlog.reading.run import read
+from distlog.run.reading.run import read
 from distlog.run.records import Row, RunInfo
 
 TOTALS = ("total/samples", "total/tokens", "total/flops")

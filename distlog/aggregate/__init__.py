@@ -1,1 +1,0 @@
-"""Pure functions from ranks' windows to rows and alerts."""

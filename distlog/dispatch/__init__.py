@@ -1,1 +1,0 @@
-"""The thread that takes what was recorded to the writer, and on the writer to the outputs."""

@@ -1,1 +1,0 @@
-"""Adapters for Lightning Fabric and for models that draw their own samples."""

@@ -1,0 +1,55 @@
+"""A timer that does not stall the device."""
+
+from typing import Self
+
+import torch
+
+from distlog.job.device import streams
+from distlog.job.device.clock import Mark, Span, mark
+from distlog.job.eager import eager
+
+
+class Timer:
+    """Times a block, with device events on an accelerator.
+
+    Local. Only reading `seconds` waits for the device. `device` defaults to the accelerator that
+    this process uses, else the CPU.
+
+    >>> with Timer() as timer:
+    ...     _ = torch.ones(8).sum()
+    >>> timer.seconds > 0
+    True
+    """
+
+    def __init__(self, device: torch.device | str | int | None = None) -> None:
+        self._device = None if device is None else torch.device(device)
+        self._start: Mark | None = None
+        self._end: Mark | None = None
+
+    @eager
+    def start(self) -> Self:
+        """Start from zero. Local; never waits for the device."""
+        self._start, self._end = mark(self._device or streams.active_device()), None
+        return self
+
+    @eager
+    def stop(self) -> Self:
+        """Stop. Local; never waits for the device."""
+        if self._start is None or self._end is not None:
+            raise RuntimeError("Timer.stop: the timer is not running; call start() first")
+        self._end = mark(self._start.device)
+        return self
+
+    @property
+    def seconds(self) -> float:
+        """The time from start to stop, or to now while running. Local; waits for the device."""
+        if self._start is None:
+            raise RuntimeError("Timer.seconds: the timer never ran; call start() first")
+        return Span(self._start, self._end or mark(self._start.device)).seconds()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._end is None:
+            self.stop()

@@ -1,0 +1,277 @@
+"""Media between the call and the encoded file.
+
+A KeyboardInterrupt can land between any two lines of a recording thread. So those threads take no
+lock and keep no count: all state is what stands in two deques, and an item is put in the second
+before it is taken from the first.
+"""
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+
+from distlog.job.checks import MAX_KEYS
+from distlog.job.device import streams
+from distlog.job.device.transfer import Download
+from distlog.job.notice import describe
+from distlog.job.threads import start_thread
+from distlog.logger.record.intake import Intake
+from distlog.media.draft import Bins, Cells, Draft, Files, Part, Product, Warn
+from distlog.media.encoders import Array
+from distlog.run.records import Histogram, Table
+
+# The promised 512 MiB, less room for spare buffers and for the item being encoded.
+MOST_WAITING = 384 * 2**20
+_MOST_SPARE, _LEAST_SPARE = 32 * 2**20, 64 * 2**10
+_LEAST_DOWNLOAD = 2**20  # smaller pieces are joined, since each copy has a fixed cost
+_OVERHEAD = 1024  # bytes counted for any item
+
+
+class _Job:
+    """One item. Each of its `pieces` belongs to one part, and is empty until it has arrived."""
+
+    def __init__(
+        self,
+        step: int,
+        key: str,
+        size: int,
+        encode: Callable[[list[list[Array]], Warn], Sequence[Product]],
+    ) -> None:
+        self.step, self.key, self.size, self.encode = step, key, size, encode
+        self.pieces: list[Iterable[torch.Tensor]] = []
+        self.downloads: dict[int, list[Download]] = {}
+        self.stream: streams.Stream | None = None
+        self.buffers: list[Array] = []
+        self.is_taken = False
+
+    def fetch(self) -> bool:
+        """Take the pieces off the device, if all have arrived. Safe to repeat."""
+        waiting = self.downloads
+        if not all(one.has_arrived() for part in waiting.values() for one in part):
+            return False
+        for place, part in waiting.items():
+            self.pieces[place] = [tensor for one in part for tensor in one.tensors()]
+        self.downloads = {}  # events and pinned memory must be freed on this thread
+        return True
+
+
+class _Jobs:
+    """Jobs in order. Each stands with a running total of sizes, so their sum is one subtraction."""
+
+    def __init__(self) -> None:
+        self.entries: deque[tuple[int, _Job]] = deque()
+
+    def add(self, job: _Job) -> None:
+        last = self.at(-1)
+        self.entries.append(((last[0] if last else 0) + job.size, job))
+
+    def at(self, place: int) -> tuple[int, _Job] | None:
+        try:
+            return self.entries[place] if self.entries else None
+        except IndexError:  # another thread has just taken the last one
+            return None
+
+    def discard(self, entry: tuple[int, _Job]) -> None:
+        with contextlib.suppress(ValueError):  # another thread was first
+            self.entries.remove(entry)
+
+    def size(self) -> int:
+        first, last = self.at(0), self.at(-1)
+        return max(last[0] - first[0], 0) + first[1].size if first and last else 0
+
+
+class MediaQueue:
+    """Recording threads submit and collect, and a thread of its own encodes."""
+
+    def __init__(self, intake: Intake, timeout: float, deliver: Callable[[Files], None]) -> None:
+        self._intake, self._timeout, self._deliver = intake, timeout, deliver
+        self._in_flight, self._ready = _Jobs(), _Jobs()
+        self._spares: dict[int, Array] = {}
+        self._warned: set[tuple[str, str]] = set()
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._only_encoder = threading.Lock()  # an interrupted start may be made a second time
+        self._has_thread = self._closed = False
+
+    def is_encoding(self) -> bool:
+        return bool(self._ready.entries)
+
+    def submit(self, step: int, key: str, draft: Draft) -> None:
+        """Snapshot the item. Waits only while the queue is full."""
+        if draft.warning:
+            self._warn(key, "shape", draft.warning)
+        parts = draft.load()
+        found = [streams.of(part.tensors[0]) for part in parts]
+        for stream in found:
+            streams.refuse_capture(stream, repr(key))
+        # A plain copy is the quickest snapshot on the CPU, until it takes too much room.
+        whole = [sum(tensor.nbytes for tensor in part.tensors) for part in parts]
+        is_copied = [stream is None and sum(whole) <= _MOST_SPARE for stream in found]
+        sizes = (n if c else p.size for p, n, c in zip(parts, whole, is_copied, strict=True))
+        job = _Job(step, key, _OVERHEAD + sum(sizes), draft.encode)
+        if not self._find_room(job, self._timeout):
+            return
+        try:
+            for part, stream, copy in zip(parts, found, is_copied, strict=True):
+                self._snapshot(job, part, stream, copy)
+        except (RuntimeError, MemoryError) as error:
+            # A failure to pin memory is a plain RuntimeError.
+            is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            if not (is_memory or "out of memory" in str(error)):
+                raise
+            self._drop(job, "memory", "out of memory while converting it. Training goes on")
+            return
+        self._in_flight.add(job)
+        self._collect_unless_capturing()
+
+    def accept(self, item: Files) -> None:
+        """Take another rank's files, to be saved on the encoding thread. Never waits."""
+        size = _OVERHEAD + sum(map(len, item.encoded.files.values()))
+        job = _Job(item.step, item.key, size, lambda parts, warn: [item.encoded])
+        if self._find_room(job, 0):
+            self._hand_over(job)
+
+    def collect(self) -> int:
+        """Queue the items whose copies have arrived, and return how many have not."""
+        while (entry := self._in_flight.at(0)) and entry[1].fetch():
+            self._hand_over(entry[1])
+            self._in_flight.discard(entry)
+        return len(self._in_flight.entries)
+
+    def close(self) -> None:
+        self._closed = True
+        self._ready.entries.clear()
+        self._spares.clear()
+        self._wake.put(None)
+
+    def _collect_unless_capturing(self) -> None:
+        # Data on the host may be logged during a graph capture, which asking an event would break.
+        oldest = self._in_flight.at(0)
+        if not (oldest and oldest[1].stream and oldest[1].stream.is_capturing()):
+            self.collect()
+
+    def _warn(self, key: str, topic: str, text: str) -> None:
+        # The intake would repeat it after a quiet spell, and media is often logged that seldom.
+        if (key, topic) not in self._warned:
+            where = "" if repr(key) in text else f" (its full key is {key!r})"
+            self._intake.warn_once(("media", key, topic), text + where)
+            if len(self._warned) < MAX_KEYS:
+                self._warned.add((key, topic))
+
+    def _drop(self, job: _Job, cause: str, reason: str) -> None:
+        self._intake.count_dropped()
+        message = f"dropped {job.key!r} ({job.size / 2**20:,.0f} MiB): {reason}"
+        self._intake.alert("media", message, step=job.step, once=cause)
+
+    def _find_room(self, job: _Job, patience: float) -> bool:
+        if job.size > MOST_WAITING:
+            reason = (
+                f"the limit for one item is {MOST_WAITING >> 20} MiB; lower limit=, or its size"
+            )
+            self._drop(job, "large", reason)
+            return False
+        deadline = time.monotonic() + patience
+        while self._in_flight.size() + self._ready.size() + job.size > MOST_WAITING:
+            if self._closed or time.monotonic() >= deadline:
+                reason = (
+                    "too much media is waiting to be encoded; log it less often, or lower limit="
+                )
+                self._drop(job, "full", reason)
+                return False
+            self._collect_unless_capturing()  # this thread's own copies may be what fills the queue
+            time.sleep(0.002)
+        return True
+
+    def _snapshot(self, job: _Job, part: Part, stream: streams.Stream | None, copy: bool) -> None:
+        if stream is not None:
+            job.stream = stream
+            job.downloads[len(job.pieces)] = _download(stream, part.shrink(part.tensors))
+            job.pieces.append([])
+        elif copy:
+            copies = [self._copy(tensor, job.buffers) for tensor in part.tensors]
+            job.pieces.append(_later(part._replace(tensors=copies)))
+        else:
+            job.pieces.append(list(part.shrink(part.tensors)))
+
+    def _copy(self, tensor: torch.Tensor, used: list[Array]) -> torch.Tensor:
+        """Into a used buffer where there is one: touching fresh pages takes ten times as long."""
+        size = tensor.nbytes
+        if size < _LEAST_SPARE:
+            return tensor.clone()
+        fits = [name for name, spare in self._spares.copy().items() if len(spare) == size]
+        buffer = self._spares.pop(fits[-1], None) if fits else None
+        # An array, since a tensor made in inference mode could not be written outside it.
+        used.append(np.empty(size, np.uint8) if buffer is None else buffer)
+        return torch.from_numpy(used[-1]).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def _hand_over(self, job: _Job) -> None:
+        if self._closed:
+            return
+        self._ready.add(job)
+        if not self._has_thread:
+            start_thread("media", self._run)
+            self._has_thread = True
+        self._wake.put(None)
+
+    def _run(self) -> None:
+        with self._only_encoder:
+            while not self._closed:
+                if not self._work_on_next():
+                    self._wake.get()
+
+    def _work_on_next(self) -> bool:
+        entry = self._ready.at(0)
+        if entry is None:
+            return False
+        job = entry[1]
+        if not job.is_taken:  # an interrupted `collect` hands a job over twice
+            job.is_taken = True
+            try:
+                self._encode(job)
+            except Exception as error:
+                message = f"could not encode {job.key!r}: {describe(error)}. Training goes on"
+                self._intake.alert("media", message, step=job.step, once=job.key)
+            self._keep_spares(job.buffers)
+        self._ready.discard(entry)
+        return True
+
+    def _encode(self, job: _Job) -> None:
+        parts = [[tensor.numpy() for tensor in pieces] for pieces in job.pieces]
+        job.pieces[:] = [[] for _ in parts]  # so that the encoder can free each once it is used
+        for product in job.encode(parts, lambda topic, text: self._warn(job.key, topic, text)):
+            if isinstance(product, Bins):
+                self._intake.put(Histogram(job.step, job.key, *product, time.time()))
+            elif isinstance(product, Cells):
+                self._intake.put(Table(job.step, job.key, product.columns, time.time()))
+            else:
+                self._deliver(Files(job.step, job.key, product))
+
+    def _keep_spares(self, buffers: list[Array]) -> None:
+        self._spares.update({id(buffer): buffer for buffer in buffers})
+        total = 0
+        for name, spare in reversed(self._spares.copy().items()):
+            total += len(spare)
+            if total > _MOST_SPARE:
+                self._spares.pop(name, None)
+
+
+def _later(part: Part) -> Iterable[torch.Tensor]:
+    """Shrinks the part when it is first iterated, which is on the encoding thread."""
+    yield from part.shrink(part.tensors)
+
+
+def _download(stream: streams.Stream, pieces: Iterable[torch.Tensor]) -> list[Download]:
+    """Each piece leaves before the next is made."""
+    downloads, held, size = [], [], 0
+    for piece in pieces:
+        held.append(piece)
+        size += piece.nbytes
+        del piece
+        if size >= _LEAST_DOWNLOAD:
+            downloads.append(Download(stream, held))
+            held, size = [], 0
+    return [*downloads, Download(stream, held)] if held else downloads

@@ -1,0 +1,187 @@
+"""The writer's way to the other ranks."""
+
+import json
+import math
+import secrets
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from distlog.job.store import Store
+from distlog.logger.send import mailbox, messages
+from distlog.logger.send.link import Link, RunningClock
+from distlog.logger.send.mailbox import Box, Welcome
+
+_BATCH = 256  # boxes per store call, which is also how long this thread keeps the GIL
+_MOST_UNREAD = 64 * 2**20
+
+
+class Delivery(NamedTuple):
+    """What was new in some boxes.
+
+    Few of these objects are tracked by the garbage collector. Thousands that were would bring on
+    full collections, which stop training for 0.1 s each.
+    """
+
+    messages: list[dict[int, bytes]]  # each rank's first, then each rank's second, ...
+    boxes: dict[int, Box]
+    malformed: list[int]
+    size: int
+
+
+class _Sender:
+    __slots__ = ("confirmed", "displaced", "keys", "nonce", "pieces", "rank", "received", "serial")
+
+    def __init__(self, rank: int) -> None:
+        self.rank, self.keys = rank, (mailbox.box_key(rank), mailbox.receipt_key(rank))
+        self.serial = self.nonce = b""
+        self.received = self.confirmed = 0  # frames read, and those of them that the writer took
+        self.displaced: dict[bytes, int] = {}
+        self.pieces: list[bytes] | None = None
+
+    def read(self, box: Box) -> list[bytes]:
+        if box.nonce != self.nonce:
+            # A stray write, as from a process that outlived a restart, must not make the real
+            # rank's frames count twice.
+            known = dict([*self.displaced.items(), (self.nonce, self.received)][-8:])
+            self.nonce, self.received, self.pieces = box.nonce, known.pop(box.nonce, 0), None
+            self.displaced, self.confirmed = known, self.received
+        if box.first > self.received:
+            self.received, self.pieces = box.first, None
+        whole = []
+        for flags, piece in box.frames[self.received - box.first :]:
+            self.received += 1
+            if flags == mailbox.WHOLE:
+                whole.append(piece)
+                continue
+            if flags & mailbox.FIRST:
+                self.pieces = []
+            if self.pieces is not None:
+                self.pieces.append(piece)
+                if flags & mailbox.LAST:
+                    whole.append(b"".join(self.pieces))
+                    self.pieces = None
+        return whole
+
+
+class Inbox:
+    """The link's thread fills `_deliveries`, and the dispatcher empties it through `take`."""
+
+    def __init__(
+        self,
+        senders: Sequence[int],
+        welcome: Welcome,
+        connect: Callable[[], Store | None],
+        clock: RunningClock,
+        on_news: Callable[[], None],
+    ) -> None:
+        self.is_hurried = False
+        self.question = 0  # a new number asks every idle rank where it is
+        self.polled = -math.inf  # when the latest complete reading of the boxes began
+        self.interval = mailbox.poll_interval(len(senders) + 1)
+        self.link = Link(connect, self._exchange, clock)
+        self._senders = [_Sender(rank) for rank in senders]
+        self._everyone = len(senders)
+        self._welcome, self._clock, self._on_news = welcome, clock, on_news
+        self._deliveries: deque[Delivery] = deque()
+        self._bytes_in = self._bytes_out = self._asked = 0
+        self._hurry_until = 0.0
+        self._lock = threading.Lock()  # so that nothing is confirmed once `close` has returned
+        self._leave_by: float | None = None
+
+    def take(self) -> Iterator[Delivery]:
+        for _ in range(len(self._deliveries)):
+            delivery = self._deliveries.popleft()
+            self._bytes_out += delivery.size
+            yield delivery
+
+    def close(self, seconds: float) -> None:
+        """What `take` gives after this is exactly what the ranks have receipts for."""
+        with self._lock:
+            self._leave_by = time.monotonic() + seconds
+        self.link.wake()
+
+    def _exchange(self, store: Store, is_new: bool) -> float | None:
+        if is_new:
+            self._greet(store)
+        if self._leave_by is not None:
+            self._say_goodbye(store, self._leave_by)
+            return None
+        if self._asked != (question := self.question):
+            store.set(mailbox.QUESTION_KEY, secrets.token_hex(8))
+            self._asked = question
+        began, states, has_news = self._clock.now, dict[int, int](), False
+        for start in range(0, len(self._senders), _BATCH):
+            if self._bytes_in - self._bytes_out > _MOST_UNREAD:
+                break
+            delivery = self._read_boxes(store, self._senders[start : start + _BATCH])
+            states |= {r: b.state for r, b in delivery.boxes.items() if b.state != mailbox.CURRENT}
+            has_news |= bool(delivery.messages)
+        else:
+            self.polled = began
+        if mailbox.CLOSED in states.values():
+            self._senders = [s for s in self._senders if states.get(s.rank) != mailbox.CLOSED]
+        if has_news or states:
+            self._on_news()
+        if mailbox.BEHIND in states.values():
+            self._hurry_until = began + 2 * self.interval
+        if self.is_hurried or began < self._hurry_until:
+            return mailbox.hurried(self.interval)
+        is_meeting = began < mailbox.MEETING and not all(s.nonce for s in self._senders)
+        return self.interval / 7 if is_meeting else self.interval
+
+    def _greet(self, store: Store) -> None:
+        """Ranks post again whatever has no receipt, so emptying their boxes loses nothing."""
+        keys = [mailbox.QUESTION_KEY, *(sender.keys[0] for sender in self._senders)]
+        keys += [mailbox.LEFT_KEY] * (len(self._senders) == self._everyone)
+        store.multi_set(keys, [b""] * len(keys))
+        store.set(mailbox.WELCOME_KEY, json.dumps(self._welcome))
+        for sender in self._senders:
+            sender.serial = b""
+
+    def _read_boxes(self, store: Store, senders: list[_Sender]) -> Delivery:
+        rounds: dict[int, dict[int, bytes]] = defaultdict(dict)
+        boxes, malformed, to_confirm, size = {}, [], [], 0
+        for sender, data in zip(
+            senders, store.multi_get([s.keys[0] for s in senders]), strict=True
+        ):
+            if not data or (serial := data[: mailbox.SERIAL_BYTES]) == sender.serial:
+                continue
+            sender.serial, size = serial, size + len(data)
+            try:
+                box = boxes[sender.rank] = mailbox.unpack_box(data)
+            except messages.MALFORMED:
+                malformed.append(sender.rank)
+                continue
+            if box.frames or box.state == mailbox.CLOSED or box.nonce != sender.nonce:
+                to_confirm.append((sender, box.state == mailbox.CLOSED))
+                for place, message in enumerate(sender.read(box)):
+                    rounds[place][sender.rank] = message
+        delivery = Delivery(list(rounds.values()), boxes, malformed, size)
+        with self._lock:
+            if self._leave_by is not None or not size:
+                return Delivery([], {}, [], 0)
+            self._bytes_in += size
+            self._deliveries.append(delivery)
+        for sender, _ in to_confirm:
+            sender.confirmed = sender.received
+        self._confirm(store, to_confirm)
+        return delivery
+
+    def _confirm(self, store: Store, senders: list[tuple[_Sender, bool]]) -> None:
+        if senders:
+            receipts = [mailbox.pack_receipt(s.nonce, s.confirmed, final) for s, final in senders]
+            store.multi_set([sender.keys[1] for sender, _ in senders], receipts)
+
+    def _say_goodbye(self, store: Store, deadline: float) -> None:
+        self._confirm(store, [(sender, True) for sender in self._senders if sender.nonce])
+        # The store may end with this process, so ranks that have closed get to read their receipts.
+        while len(store.get(mailbox.LEFT_KEY)) < self._everyone - len(self._senders):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(mailbox.hurried(self.interval))
+        if not self._senders:
+            for key in (mailbox.LEFT_KEY, mailbox.WELCOME_KEY, mailbox.QUESTION_KEY):
+                store.delete_key(key)

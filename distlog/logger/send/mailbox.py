@@ -1,0 +1,97 @@
+"""The format of the store's keys.
+
+Each rank has a box, which only it writes, and a receipt, which only the writer writes. The box
+holds the rank's position and every frame that has no receipt yet, and is simply overwritten. So
+nothing races, and the store holds two keys per rank however long the job runs. Keys outlive a
+restart, so the writer empties all boxes when it connects, and a receipt counts only if it echoes
+the box's fresh nonce.
+"""
+
+import struct
+from typing import Annotated, NamedTuple, TypeAlias
+
+import msgspec
+
+from distlog.logger.send.partial import Position
+
+# A window waits up to 1.5 ticks for its dispatcher and one for the writer's poll, so it is on disk
+# within a second. Waking a thread costs more than its work does, so ticks are no shorter.
+TICK = 0.35
+# At the start, ranks and the writer look for each other more often, for this long.
+MEETING = 2.0
+FRAME_BYTES = 2**16
+BOX_BYTES = 4 * 2**20  # the store's limit is 8 MiB
+WELCOME_KEY, LEFT_KEY, QUESTION_KEY = "welcome", "left", "question"
+
+# A box's state: more frames are waiting, so its position says nothing yet; or not; or never again.
+BEHIND, CURRENT, CLOSED = range(3)
+FIRST, LAST = 1, 2
+WHOLE = FIRST | LAST
+SERIAL_BYTES = 8  # a box begins with these, which differ whenever it has anything new
+
+Frame: TypeAlias = tuple[int, bytes]  # flags, and a piece of a message
+_RECEIPT = struct.Struct("<8sQ?")  # nonce, frames received, whether the writer has stopped reading
+
+
+class Box(msgspec.Struct, array_like=True, gc=False):
+    nonce: Annotated[bytes, msgspec.Meta(min_length=8, max_length=8)]
+    state: Annotated[int, msgspec.Meta(ge=BEHIND, le=CLOSED)]
+    position: Position
+    first: Annotated[int, msgspec.Meta(ge=0, le=2**62)]  # the number of the first frame
+    frames: tuple[Frame, ...]
+
+
+class Welcome(NamedTuple):
+    directory: str
+    run_id: str
+
+
+def box_key(rank: int) -> str:
+    return f"box/{rank}"
+
+
+def receipt_key(rank: int) -> str:
+    return f"receipt/{rank}"
+
+
+def framed(message: bytes) -> tuple[Frame, ...]:
+    starts = range(0, len(message), FRAME_BYTES)
+    return tuple(
+        (FIRST * (at == 0) + LAST * (at == starts[-1]), message[at : at + FRAME_BYTES])
+        for at in starts
+    )
+
+
+def pack_box(serial: int, box: Box) -> bytes:
+    return (serial % 2**32).to_bytes(4) + box.nonce[:4] + msgspec.msgpack.encode(box)
+
+
+def unpack_box(data: bytes) -> Box:
+    return _decode_box(data[SERIAL_BYTES:])
+
+
+def pack_receipt(nonce: bytes, received: int, final: bool) -> bytes:
+    return _RECEIPT.pack(nonce, received, final)
+
+
+def unpack_receipt(data: bytes, nonce: bytes) -> tuple[int, bool] | None:
+    if len(data) != _RECEIPT.size or not data.startswith(nonce):
+        return None
+    return _RECEIPT.unpack(data)[1:]
+
+
+def poll_interval(ranks: int) -> float:
+    """Reading every box costs in proportion to the ranks, so large jobs do it less often."""
+    return max(TICK, ranks / 4000)
+
+
+def heartbeat_interval(ranks: int) -> float:
+    return max(1.0, ranks / 1000)
+
+
+def hurried(interval: float) -> float:
+    """The pause while closing, or while a large message is crossing."""
+    return interval / 35
+
+
+_decode_box = msgspec.msgpack.Decoder(Box).decode

@@ -1,1 +1,0 @@
-"""Helpers for the training and validation loops."""

@@ -1,1 +1,0 @@
-"""Measurements that work without a Logger."""

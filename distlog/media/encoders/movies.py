@@ -1,0 +1,103 @@
+"""GIF and H.264 files, from uint8 `t h w c`."""
+
+import io
+import itertools
+import tempfile
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from distlog.media.encoders import Array
+from distlog.media.encoders.sound import Sound
+
+_FASTEST_GIF = 50  # frames a second; browsers stretch delays under 20 ms to 100 ms
+_AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
+
+
+def encode_gif(clip: Array, fps: float) -> bytes:
+    seconds = len(clip) / fps
+    if fps > _FASTEST_GIF:
+        kept = max(int(seconds * _FASTEST_GIF + 1e-9), 1)
+        clip = clip[np.arange(kept) * len(clip) // kept]
+    # Delays are whole hundredths, so each is measured from the start and the error never builds.
+    times = [int(100 * seconds * i / len(clip) + 0.5 + 1e-9) for i in range(len(clip) + 1)]
+    delays = [10 * min(max(end - start, 2), 65_535) for start, end in itertools.pairwise(times)]
+    count, height, width, _ = clip.shape
+    sheet = _paletted(_opaque(clip).reshape(count * height, width, -1))
+    first, *rest = (sheet.crop((0, i * height, width, (i + 1) * height)) for i in range(count))
+    file = io.BytesIO()
+    duration = delays if rest else delays[0]
+    first.save(
+        file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0, optimize=False
+    )
+    return file.getvalue()
+
+
+def _opaque(clip: Array) -> Array:
+    if clip.shape[-1] < 4:
+        return clip
+    return np.asarray((clip[..., :3] * clip[..., 3:].astype(np.uint16) + 127) // 255, np.uint8)
+
+
+def _paletted(sheet: Array) -> Image.Image:
+    """One palette for all frames: many times faster than one each, and nothing flickers."""
+    if sheet.shape[-1] == 1:
+        return Image.fromarray(sheet[..., 0]).convert("P")
+    picture = Image.fromarray(sheet)
+    if picture.getcolors(256) is not None:
+        return picture.quantize(256, Image.Quantize.MAXCOVERAGE)  # exact, with so few colours
+    # The octree sees every pixel, so small objects keep their colour. A few rounds of k-means on
+    # a sample then remove most of its banding.
+    octree = picture.quantize(256, Image.Quantize.FASTOCTREE).getpalette()
+    palette = np.array(octree, np.float32).reshape(-1, 3)
+    pixels = sheet.reshape(-1, 3)
+    sample = pixels[np.random.default_rng(0).integers(len(pixels), size=8192)].astype(np.float32)
+    for _ in range(5):
+        nearest = ((palette**2).sum(1) - 2 * sample @ palette.T).argmin(1)
+        counts = np.bincount(nearest, minlength=len(palette))[:, None]
+        sums = [np.bincount(nearest, channel, len(palette)) for channel in sample.T]
+        palette = ((np.stack(sums, 1) + palette) / (counts + 1)).astype(np.float32)
+    holder = Image.new("P", (1, 1))
+    holder.putpalette(palette.round().astype(np.uint8).tobytes())
+    return picture.quantize(palette=holder, dither=Image.Dither.NONE)
+
+
+def encode_mp4(clip: Array, fps: float, sound: Sound | None = None) -> bytes:
+    import av
+
+    _, height, width, _ = clip.shape
+    # yuv420p, the one format that all browsers play, needs even sizes.
+    padding = ((0, height % 2), (0, width % 2), (0, 0))
+    # Moving the index to the front, so that playing starts at once, needs a real file.
+    with tempfile.TemporaryDirectory(prefix="distlog-") as folder:
+        path = Path(folder, "clip.mp4")
+        with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
+            rate = Fraction(fps).limit_denominator(1001)
+            # With its AVX-512 rate control, x264 gives different files for the same frames.
+            options = {"crf": "18", "preset": "veryfast", "x264-params": "cpu-independent=1"}
+            stream: Any = container.add_stream("libx264", rate=rate, options=options)
+            stream.width, stream.height = width + width % 2, height + height % 2
+            stream.pix_fmt, stream.thread_count = "yuv420p", 1  # the cores belong to training
+            # Labelled as converted (BT.601, limited range), or players guess by the frame's size.
+            stream.codec_context.colorspace, stream.codec_context.color_range = 6, 1
+            if sound is not None:
+                _add_track(container, sound)
+            for picture in clip:
+                padded = np.pad(_opaque(picture), padding, mode="edge")
+                rgb = np.ascontiguousarray(np.broadcast_to(padded, (*padded.shape[:2], 3)))
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(rgb, format="rgb24")))
+            container.mux(stream.encode())
+        return path.read_bytes()
+
+
+def _add_track(container: Any, sound: Sound) -> None:
+    """AAC, which all browsers play. PyAV resamples to the stream's rate."""
+    rate = sound.rate if sound.rate in _AAC_RATES else _AAC_RATES[-1]
+    track = container.add_stream("aac", rate, layout=sound.layout)
+    frame = sound.as_frame()
+    frame.pts, frame.time_base = 0, Fraction(1, sound.rate)
+    container.mux(track.encode(frame))
+    container.mux(track.encode())

@@ -1,0 +1,196 @@
+"""Reductions by key. The numbers ride on the roll call, so the process group is not used."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, overload
+
+from distlog.job.eager import eager
+from distlog.job.errors import RankMismatchError
+from distlog.job.notice import warn_caller
+from distlog.primitives.collectives.elementwise import reduce_elementwise
+from distlog.primitives.collectives.rollcall import Group, agree, contrast
+from distlog.primitives.stats.accumulator import Accumulator
+from distlog.primitives.stats.kinds.scalars import add_up
+from distlog.primitives.stats.samples import By, Names, Value
+from distlog.primitives.stats.tables import Table, conflicts, from_plain, merge, results, to_plain
+
+_LONE_KEY = "value"
+
+
+class Spread(NamedTuple):
+    """How one number varies over ranks. `max_rank` is the lowest global rank with the maximum."""
+
+    min: float
+    median: float
+    mean: float
+    max: float
+    max_rank: int
+
+
+@overload
+def reduce(
+    values: Any,
+    *,
+    op: str = ...,
+    weight: Value | None = ...,
+    elementwise: Literal[True],
+    group: Group = ...,
+    timeout: float | None = ...,
+) -> Any: ...
+@overload
+def reduce(  # type: ignore[overload-overlap]
+    values: Value,
+    *,
+    op: str = ...,
+    weight: Value | None = ...,
+    group: Group = ...,
+    timeout: float | None = ...,
+) -> float: ...
+@overload
+def reduce(
+    values: Mapping[str, Value] | Value,
+    *,
+    op: str = ...,
+    weight: Value | None = ...,
+    by: By | None = ...,
+    names: Names | None = ...,
+    elementwise: Literal[False] = ...,
+    group: Group = ...,
+    timeout: float | None = ...,
+) -> dict[str, float]: ...
+@eager
+def reduce(
+    values: Mapping[str, Value] | Value,
+    *,
+    op: str = "mean",
+    weight: Value | None = None,
+    by: By | None = None,
+    names: Names | None = None,
+    elementwise: bool = False,
+    group: Group = None,
+    timeout: float | None = None,
+) -> Any:
+    """Reduce a value, or a dict of values, over all ranks' samples, to Python numbers.
+
+    Collective; waits for the device. Every rank gets the same result. Keys match by name and may
+    be missing on some ranks. A key with no samples is left out; a lone value with none gives 0
+    for `sum` and NaN otherwise. `by` and `names` are as in `Logger.scalar`, and turn a lone value
+    into a dict by name. With `elementwise`, tensors keep their shape and device instead.
+
+    >>> import torch
+    >>> reduce({"loss": torch.tensor([1.0, 3.0])})
+    {'loss': 2.0}
+    >>> reduce(torch.tensor([1.0, 3.0, 8.0]), by=[0, 0, 1], names=["web", "code"])
+    {'web': 2.0, 'code': 8.0}
+    """
+    if elementwise and by is None and names is None:
+        return reduce_elementwise(values, op=op, weight=weight, group=group, timeout=timeout)
+
+    def add(accumulator: Accumulator, named: Mapping[str, Value]) -> None:
+        if elementwise:
+            raise ValueError("reduce: elementwise=True keeps every element; drop by= and names=")
+        accumulator.add_many(named, weight, op, by, names)
+
+    what = f"{op}" if names is None else f"{op} with names"
+    reduced = _warned(*_exchange("reduce", values, what, add, _reduce_by_key, group, timeout))
+    if isinstance(values, Mapping):
+        return reduced
+    if names is not None:
+        return {key.removeprefix(f"{_LONE_KEY}/"): value for key, value in reduced.items()}
+    return reduced.get(_LONE_KEY, 0 if op == "sum" else math.nan)
+
+
+@overload
+def spread(
+    values: Mapping[str, Value], *, group: Group = ..., timeout: float | None = ...
+) -> dict[str, Spread]: ...
+@overload
+def spread(values: Value, *, group: Group = ..., timeout: float | None = ...) -> Spread: ...
+@eager
+def spread(
+    values: Mapping[str, Value] | Value, *, group: Group = None, timeout: float | None = None
+) -> dict[str, Spread] | Spread:
+    """How a number, or each of a dict of numbers, varies over ranks: for timings and memory.
+
+    Collective; waits for the device if given tensors. Keys may be missing on some ranks.
+
+    >>> spread(2.5)
+    Spread(min=2.5, median=2.5, mean=2.5, max=2.5, max_rank=0)
+    """
+
+    def add(accumulator: Accumulator, named: Mapping[str, Value]) -> None:
+        for key, value in named.items():
+            if math.prod(shape := getattr(value, "shape", ())) != 1:
+                raise ValueError(f"spread: {key!r} has shape {tuple(shape)}; pass one number")
+        accumulator.add_many(named, None, "last")
+
+    found = _exchange("spread", values, "last", add, _spread_by_key, group, timeout)
+    spreads = {key: Spread(*fields) for key, fields in found.items()}
+    return spreads if isinstance(values, Mapping) else spreads[_LONE_KEY]
+
+
+def values_of(tables: list[Table]) -> dict[str, float]:
+    return _warned(*results(tables))
+
+
+def reduce_tables(
+    call: str, tables: Callable[[], list[Table]], group: Group, timeout: float | None
+) -> dict[str, float]:
+    decide = functools.partial(_reduce_by_key, call)
+    return _warned(*agree(call, lambda: to_plain(tables()), decide, group, timeout))
+
+
+def _warned(values: dict[str, float], messages: list[str]) -> dict[str, float]:
+    for message in messages:
+        warn_caller(message)
+    return dict(values)
+
+
+def _exchange(
+    call: str,
+    values: Mapping[str, Value] | Value,
+    op: str,
+    add: Callable[[Accumulator, Mapping[str, Value]], None],
+    by_key: Callable[[str, dict[int, Any]], Any],
+    group: Group,
+    timeout: float | None,
+) -> Any:
+    def describe_own() -> list[Any]:
+        named = values if isinstance(values, Mapping) else {_LONE_KEY: values}
+        add(accumulator := Accumulator(), named)
+        return [op, "a dict" if named is values else "a lone value", to_plain(accumulator.tables())]
+
+    def decide(cards: dict[int, Any]) -> Any:
+        for index, what in enumerate(("op", "the input")):
+            if differing := contrast((rank, card[index]) for rank, card in cards.items()):
+                raise RankMismatchError(f"{call}: {what} is {differing}; pass the same on all")
+        return by_key(call, {rank: card[2] for rank, card in cards.items()})
+
+    return agree(call, describe_own, decide, group, timeout)
+
+
+def _reduce_by_key(call: str, cards: dict[int, Any]) -> tuple[dict[str, float], list[str]]:
+    merged = merge(t.of_ranks([rank]) for rank, card in cards.items() for t in from_plain(card))
+    for key in conflicts(merged):
+        ops = contrast((rank, card[key][0]) for rank, card in cards.items() if key in card)
+        raise RankMismatchError(f"{call}: key {key!r} has op {ops}; use one op per key")
+    return results(merged)
+
+
+def _spread_by_key(call: str, cards: dict[int, Any]) -> dict[str, Spread]:
+    by_key: dict[str, dict[int, float]] = {}
+    for rank in sorted(cards):
+        for key, (_, number, _) in cards[rank].items():
+            by_key.setdefault(key, {})[rank] = +number
+    return {key: _spread(by_rank) for key, by_rank in by_key.items()}
+
+
+def _spread(by_rank: dict[int, float]) -> Spread:
+    for rank, number in by_rank.items():
+        if math.isnan(number):
+            return Spread(math.nan, math.nan, math.nan, math.nan, rank)
+    numbers, top_rank = list(by_rank.values()), max(by_rank, key=by_rank.__getitem__)
+    middle, mean = statistics.median(numbers), add_up(numbers) / len(numbers)
+    return Spread(min(numbers), middle, mean, by_rank[top_rank], top_rank)

@@ -1,0 +1,1 @@
+"""Statistics of gradients, sharded ones too."""

@@ -1,0 +1,167 @@
+"""A run directory, live or ended, as one object."""
+
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from distlog.run import codec, lock, manifest
+from distlog.run.keys import natural_key
+from distlog.run.reading.columns import Columns, parse_row
+from distlog.run.reading.history import History
+from distlog.run.reading.lines import Lines
+from distlog.run.reading.ranks import RankFile
+from distlog.run.reading.time_spent import time_spent
+from distlog.run.records import Alert, Histogram, Media, Row, Table, Text
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Run:
+    """A snapshot of a run directory, as `read` returns it.
+
+    Attributes:
+        events: Every `Media`, `Text`, `Table` and `Histogram`, in step order.
+        alerts: Every attempt's alerts, in the order they were raised.
+        keys: The keys of rows and events, sorted, with numbers in them by their value.
+        config: The latest configuration, with secrets masked.
+        attempts: run.json's entry for each attempt.
+        status: "running", "finished", "crashed", "interrupted", "terminated" or "killed".
+        skipped: How many whole lines could not be read.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self.directory = Path(directory).expanduser()
+        manifest.load(self.directory)  # before reading files that may be something else's
+        self._start_over()
+        self._read_on()
+
+    @functools.cached_property
+    def rows(self) -> list[Row]:
+        """One `Row` per step and phase, in step order. They are built on first use."""
+        return self._columns.rows(self._history.visible)
+
+    @property
+    def time_spent(self) -> dict[str, float]:
+        """Seconds that add up to the time from the first start to the last end.
+
+        The keys are `training`, `data`, `phase/NAME`, `repeated` (steps that a resume trained
+        again), `down` (between attempts) and `other`.
+        """
+        return time_spent(self._history)
+
+    def series(self, key: str) -> dict[int, float]:
+        """`{step: value}` in step order; empty for a key with no values yet."""
+        series = self._history.series(key)
+        return dict(zip(series.steps.tolist(), series.values.tolist(), strict=True))
+
+    def media(self, key: str) -> dict[int, list[Path]]:
+        """`{step: [path, ...]}` in step order; empty for a key with no files yet."""
+        files: dict[int, list[Path]] = {}
+        for event in self.events:
+            if isinstance(event, Media) and event.key == key:
+                files.setdefault(event.step, []).append(event.path)
+        return files
+
+    def by_rank(self, key: str) -> dict[int, dict[int, float]]:
+        """`{step: {rank: value}}` for a time, memory, system or watched key; otherwise empty.
+
+        Each call reads ranks.jsonl, as far as it went when the snapshot was taken.
+        """
+        found = {}
+        for row in self._history.rank_rows(key.__eq__):
+            if key in row.values:
+                pairs = zip(row.ranks, row.values[key], strict=True)
+                found[row.step] = {rank: value for rank, value in pairs if value is not None}
+        return {step: found[step] for step in sorted(found) if found[step]}
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """One row for each step, indexed by step, and one column for each key. Needs pandas.
+
+        A step at which a key has no value holds NaN. A column with integers that float64 would
+        round has the dtype `object`, so that they stay exact.
+        """
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("to_pandas() needs pandas: pip install pandas") from None
+        columns = {}
+        for key in self._history.keys:
+            steps, values, _ = self._history.series(key)
+            if values.dtype == object or values.dtype == np.int64:
+                is_huge = any(type(v) is int and abs(v) > 2**53 for v in values.tolist())
+                is_mixed = values.dtype == object
+                values = values.astype(object if is_huge else float if is_mixed else np.int64)
+            columns[key] = pandas.Series(values, steps, dtype=values.dtype)
+        return pandas.DataFrame(columns).sort_index().rename_axis("step")
+
+    def __repr__(self) -> str:
+        heads, visible = self._history.heads, self._history.visible
+        rows = set(zip(heads.steps[visible].tolist(), heads.phases[visible].tolist(), strict=True))
+        return f"Run({str(self.directory)!r}, {self.status}, {len(rows)} rows)"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_history" not in state:  # pickled by 0.1.0, which held rows and no columns
+            self._columns = Columns()
+            self._columns.extend(parse_row(codec.row_fields(row)) for row in self.rows)
+            attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
+            self._history = History(self._columns, attempts)
+
+    def _start_over(self) -> None:
+        self._metrics = Lines(self.directory, "metrics.jsonl")
+        self._event_lines = Lines(self.directory, "events.jsonl")
+        self._columns = Columns()
+        self._all_events: list[tuple[int, codec.Event]] = []
+
+    def _read_on(self) -> None:
+        if self._metrics.has_shrunk() or self._event_lines.has_shrunk():
+            self._start_over()
+        was_held = lock.is_held(self.directory)
+        rank_file = RankFile(self.directory)
+        self._columns.extend(self._metrics.read(parse_row))
+        self._all_events += self._event_lines.read(self._parse_event)
+        self.skipped: int = self._metrics.skipped + self._event_lines.skipped
+        # Read last, so that on a live run it knows the attempt of every line above.
+        described = manifest.load(self.directory)
+        self.id: str = described["id"]
+        self.name: str = described["name"]
+        self.config: dict[str, Any] = described["config"]
+        self.attempts: list[dict[str, Any]] = described["attempts"]
+        self.status: str = self.attempts[-1]["status"]
+        if self.status == "running" and not was_held and not lock.is_held(self.directory):
+            self.status = "killed"
+
+        attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
+        attempts[-1].status = self.status
+        self._history = History(self._columns, attempts, self._all_events, rank_file)
+        self.__dict__.pop("rows", None)
+        self.alerts: list[Alert] = [one for _, one in self._all_events if isinstance(one, Alert)]
+        self.events: list[Media | Text | Table | Histogram] = self._history.visible_events()
+        keys = {*self._history.keys, *(event.key for event in self.events)}
+        self.keys: list[str] = sorted(keys, key=natural_key)
+
+    def _parse_event(self, fields: dict[str, Any]) -> tuple[int, codec.Event]:
+        return codec.typed(fields["attempt"], int), codec.parse_event(fields, self.directory)
+
+
+def read(directory: str | os.PathLike[str]) -> Run:
+    """Read a run directory, whether its job is live, finished or was killed.
+
+    Local; never waits for the device. Raises FileNotFoundError where there is no run, and
+    ValueError for one that is foreign, damaged or of a newer format.
+    """
+    return Run(directory)
+
+
+def history_of(run: Run) -> History:
+    return run._history
+
+
+def read_on(run: Run) -> None:
+    """Bring a snapshot up to date, reading only the lines that are new."""
+    run._read_on()

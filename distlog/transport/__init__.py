@@ -1,1 +1,0 @@
-"""Messages, and the mailboxes in the job's store. No other Logger code knows the store."""

@@ -1,0 +1,1 @@
+"""Ways to look at runs: show, report, export and the demo."""

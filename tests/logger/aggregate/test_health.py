@@ -1,0 +1,118 @@
+import pytest
+
+from distlog.logger.health.deaths import DeathWatch
+from distlog.logger.health.stalls import StallWatch, Whereabouts
+from distlog.logger.health.stragglers import StragglerWatch
+from distlog.logger.send.partial import Heading, Measure, Partial, Position, Rule, WindowId
+from distlog.logger.write import rows
+from distlog.logger.write.roster import Roster
+from distlog.sinks import Alert
+
+
+def row_of(timers, **system):
+    measures = {(Rule.TIME, f"time/{k}"): v for k, v in {"step": [1.0], **timers}.items()}
+    measures |= {(Rule.OWN, f"system/{k}"): v for k, v in system.items()}
+    by_rank = {n: Measure([*range(len(v))], v, [1] * len(v)) for n, v in measures.items()}
+    partial = Partial(frozenset(), [], by_rank)
+    return rows.finish(Heading(WindowId(1)), partial, is_complete=True, is_first=True)
+
+
+def blamed(*windows, waited=0):
+    watch, found = StragglerWatch(), []
+    for place, row in enumerate(map(row_of, windows)):
+        row = row._replace(automatic=row.automatic._replace(waited=waited))
+        found += [(place, finding.ranks) for finding in watch(row)]
+    return found
+
+
+SLOW, EQUAL = {"data": [0.1, 0.1, 0.5, 0.1]}, {"data": [0.1, 0.11, 0.09, 0.1]}
+
+
+@pytest.mark.parametrize(
+    ("windows", "expected"),
+    [
+        ([SLOW] * 9, [(2, [2])]),
+        ([EQUAL] * 9, []),
+        ([SLOW, SLOW, EQUAL] * 3, []),
+        ([SLOW] * 3 + [EQUAL] + [SLOW] * 3, [(2, [2])]),
+        ([SLOW] * 3 + [EQUAL] * 3 + [SLOW] * 3, [(2, [2]), (8, [2])]),
+        ([{"data": [0.001, 0.05]}] * 9, []),  # fifty times slower, but a twentieth of the step
+        ([{"step": [1, 1, 9]}] * 9, []),
+        ([{"data": [0, 0.5], "backward": [0.7, 0.2]}] * 9, [(2, [1])]),
+        ([{"data": [0, 0, 0], "forward": [0.6, 0.1, 0.1]}] * 9, [(2, [0])]),
+    ],
+)
+def test_stragglers(windows, expected):
+    assert blamed(*windows) == expected
+
+
+def test_waiting_for_another_ranks_phase_is_not_straggling():
+    assert blamed(*[{"backward": [0.5, 5.5]}] * 9, waited=5) == []
+    assert blamed(*[{"backward": [0.5, 6.5]}] * 9, waited=5) == [(2, [1])]
+
+
+def test_a_straggler_alert_quotes_its_card():
+    watch, row = (
+        StragglerWatch(),
+        row_of(SLOW, gpu_mhz=[1980, 1965, 705, 1980], gpu_throttled=[0, 0, 0.8, 0]),
+    )
+    [finding] = [finding for _ in range(3) for finding in watch(row)]
+    assert finding.message.endswith(
+        "Rank 2's card ran at 705 MHz (the others' median is 1,980) "
+        "and was throttled 80% of the time"
+    )
+
+
+def test_a_stall_report_puts_the_odd_ranks_first_and_comes_once():
+    roster = Roster(range(5), 30)
+    roster.hosts, watch = dict(enumerate("aabbc")), StallWatch(roster, 100, 1, 0)
+    watch.note_answer(4, Whereabouts(1, "long ago"))
+    roster.report(0, Position(calls=1), 50)
+    assert (watch.report(50), watch.report(150), watch.question) == (None, None, 0)
+    assert (watch.report(151), watch.question) == (None, 1)
+    for rank in range(4):
+        watch.note_answer(rank, Whereabouts(*((6, "loading") if rank == 2 else (7, "all_reduce"))))
+    assert watch.report(154)[1:3] == (
+        "no rank has recorded anything for 104 s\nrank 4 on c: no answer\n"
+        "rank 2 on b, at step 6:\nloading\nranks 0-1, 3 on a, b, at step 7:\nall_reduce",
+        [2, 4],
+    )
+    assert watch.report(999) is None
+    roster.report(1, Position(calls=1), 1000)
+    assert [watch.report(now) for now in (1000, 1101)] == [None, None]
+    assert watch.report(1104).ranks == [0, 1, 2, 3, 4]
+
+
+def deaths_on_other_hosts(size, heartbeat=1):
+    roster = Roster(range(size), 30)
+    for rank in range(size):
+        roster.report(rank, Position(7), 100)
+    return roster, DeathWatch(roster, heartbeat, lambda rank: None)
+
+
+def test_a_rank_on_another_host_is_lost_if_it_alone_does_not_answer_an_ending():
+    (roster, watch), term = deaths_on_other_hosts(4), Alert("signal", 7, (0,), "got SIGTERM", 1)
+    crash = Alert("crash", 7, (3,), "raised RuntimeError", 2)
+    watch.hold(term, 100.2), watch.hold(crash, 100.3), roster.leave(3)
+    roster.report(2, Position(8), 101)  # alive, and not signalled
+    assert watch.check(0, 101.1, 101.1) == (None, [])
+    lost, echoes = watch.check(0, 102, 102)
+    assert (lost.ranks, lost.step, echoes) == ([1], 7, [crash, term])
+
+
+def test_silence_is_a_death_only_after_the_timeout_and_only_if_the_store_was_read():
+    roster, watch = deaths_on_other_hosts(2)
+    assert [watch.check(0, polled, 999)[0] for polled in (101, 129)] == [None, None]
+    assert watch.check(0, 131, 999)[0].ranks == [1]
+    assert watch.check(0, 140, 999)[0] is None
+    roster.report(1, Position(9), 141)
+    assert (watch.check(0, 142, 999)[0], watch.lost) == (None, {})
+
+
+@pytest.mark.parametrize(("closed", "lost"), [(range(2, 4096), [1]), ((), None)])
+def test_in_a_large_job_rare_reports_are_no_sign_of_death(closed, lost):
+    roster, watch = deaths_on_other_hosts(4096, heartbeat=4)
+    watch.hold(Alert("signal", 7, (0,), "got SIGTERM"), 101)
+    roster.present.difference_update(closed)
+    finding, _ = watch.check(0, 103, 103, final=True)
+    assert (finding and finding.ranks) == lost
