@@ -323,7 +323,7 @@ class Runtime:
 
         def show(console: Console) -> None:
             with contextlib.suppress(OSError, ValueError):
-                console._preview(dataclasses.replace(message, rank=own))
+                console.preview(dataclasses.replace(message, rank=own))
 
         for sink in self.options.sinks if is_sure and own == self.options.writer_rank else ():
             if isinstance(sink, Console) and not (self._previewing and self._previewing.is_alive()):

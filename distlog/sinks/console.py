@@ -32,6 +32,7 @@ class Console:
     By default a row of more than 50 keys leaves out its largest groups, and says so.
     """
 
+    shows_alerts = True
     _globs: tuple[str, ...] | None = None
 
     def __init__(
@@ -82,7 +83,7 @@ class Console:
         if terminal:
             terminal.close()
 
-    def _preview(self, message: Message) -> None:
+    def preview(self, message: Message) -> None:
         """Show a message before the Logger has started, and not again afterwards."""
         self.write(message)
         self._previewed.add((message.time, message.text))

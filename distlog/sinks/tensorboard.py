@@ -21,6 +21,8 @@ class TensorBoard:
     since its points would otherwise cut their curves short.
     """
 
+    writes_to_run_directory = True
+
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
         self._given = None if directory is None else Path(directory).expanduser().absolute()
 
