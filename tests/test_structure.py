@@ -47,12 +47,18 @@ def test_each_room_imports_only_the_rooms_that_it_may():
             assert rooms <= {room, *allowed.split()}, path
 
 
+def own_members(kind):
+    """Also those that it has from a base class of ours."""
+    ours = (base for base in reversed(kind.__mro__) if base.__module__.startswith("distlog"))
+    return {name: value for base in ours for name, value in vars(base).items()}.items()
+
+
 def public_things():
     for module in (distlog, distlog.sinks):
         for name in module.__all__:
             thing, full_name = getattr(module, name), f"{module.__name__}.{name}"
             yield full_name, thing
-            for member, value in vars(thing).items() if inspect.isclass(thing) else ():
+            for member, value in own_members(thing) if inspect.isclass(thing) else ():
                 if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property)):
                     yield f"{full_name}.{member}", value
 

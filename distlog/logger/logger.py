@@ -6,7 +6,7 @@ import multiprocessing.context
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
@@ -14,9 +14,9 @@ from typing import Any, Literal, Self, TypeVar
 from distlog.job.checks import check_key, check_state_format, positive_number, whole_number
 from distlog.job.eager import eager
 from distlog.job.ranks import name_ranks, rank
-from distlog.logger import arguments, media_calls
+from distlog.logger import arguments
 from distlog.logger.handler import Handler
-from distlog.logger.media_calls import FromRanks
+from distlog.logger.media_calls import FromRanks, MediaCalls
 from distlog.logger.options import Options
 from distlog.logger.record.timers import TimedBlock, TimedLoader
 from distlog.logger.runtime import Runtime
@@ -33,7 +33,7 @@ T = TypeVar("T")
 STATE_FORMAT = 1
 
 
-class Logger:
+class Logger(MediaCalls):
     """Logs exact cross-rank numbers, media and messages.
 
     Every call is local: any rank may make any of them, with any keys, or none. Unless its
@@ -258,17 +258,6 @@ class Logger:
         """Yield the loader's batches, timing the wait as `time/data`. Local; no device wait."""
         return TimedLoader(self._runtime, loader)
 
-    images = media_calls.images
-    video = media_calls.video
-    audio = media_calls.audio
-    heatmap = media_calls.heatmap
-    spectrogram = media_calls.spectrogram
-    bars = media_calls.bars
-    figure = media_calls.figure
-    histogram = media_calls.histogram
-    text = media_calls.text
-    table = media_calls.table
-
     @eager
     def debug(self, message: object, *args: object) -> None:
         """Write `message % args` to this rank's log file. Local; never waits."""
@@ -371,6 +360,9 @@ class Logger:
     ) -> None:
         if address := self._address(key, step, from_ranks):
             self._runtime.intake.put(make(*address))
+
+    def _alert(self, kind: str, message: str, once: Hashable) -> None:
+        self._runtime.intake.alert(kind, message, once=once)
 
     def _address(self, key: str, step: int | None, from_ranks: FromRanks) -> tuple[int, str] | None:
         """The step and full key of an item, or None if it is not this rank's to log."""

@@ -1,12 +1,13 @@
 """The Logger's methods for media. Each checks its arguments and hands over a draft."""
 
+import abc
 import time
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Literal, TypeAlias
 
 from distlog.job.eager import eager
 from distlog.media.audio import audio_draft
-from distlog.media.draft import Cells
+from distlog.media.draft import Cells, Draft
 from distlog.media.histogram import histogram_draft
 from distlog.media.pictures import Look, images_draft, video_draft
 from distlog.media.plots import bars_draft, figure_draft, heatmap_draft, spectrogram_draft
@@ -15,197 +16,211 @@ from distlog.media.values.labels import Labels
 from distlog.media.values.ranges import ValueRange
 from distlog.run.records import Table, Text
 
-if TYPE_CHECKING:
-    from distlog.logger.logger import Logger
-
 FromRanks: TypeAlias = Literal["all"] | Iterable[int] | None
 
 MAX_TEXT_LENGTH = 2**20
 
 
-@eager
-def images(
-    self: "Logger",
-    key: str,
-    *batches: Any,
-    layout: str | None = None,
-    value_range: ValueRange = None,
-    mean: Any = None,
-    std: Any = None,
-    captions: Labels = None,
-    limit: int | None = 16,
-    columns: int | None = None,
-    cmap: Any = None,
-    scale: int | None = None,
-    titles: Labels = None,
-    step: int | None = None,
-    from_ranks: FromRanks = None,
-) -> None:
-    """Log the first `limit` samples as a grid, with several batches side by side.
+class MediaCalls(abc.ABC):
+    """The part of `Logger` that logs media. The three abstract methods are all that it needs."""
 
-    Local; never waits for the device. Like all media it is the writer's unless `from_ranks`
-    says otherwise, and it waits, up to `timeout`, only while too much media is queued.
+    @abc.abstractmethod
+    def _media(
+        self, key: str, draft: Draft | None, step: int | None, from_ranks: FromRanks
+    ) -> None:
+        """Queue the draft for encoding, if it is this rank's to log. None is an empty batch."""
 
-    uint8 is 0-255 and floats are 0-1, unless `value_range`, or `mean` and `std`, say
-    otherwise. `layout` is an einops pattern such as "b h w c"; with a `t`, frames form a strip.
-    `value_range` may be "each", for each sample's own extremes, or a list with one for each
-    batch. `cmap` colours one channel, and sets several out as tiles. `scale` enlarges by a whole
-    factor. `captions` has one for each sample, and `titles` one for each batch.
-    """
-    look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
-    self._media(key, images_draft(f"images {key!r}", batches, look), step, from_ranks)
+    @abc.abstractmethod
+    def _record(
+        self, key: str, make: Callable[[int, str], Any], step: int | None, from_ranks: FromRanks
+    ) -> None:
+        """Log the record `make(step, full_key)`, if it is this rank's to log."""
 
+    @abc.abstractmethod
+    def _alert(self, kind: str, message: str, once: Hashable) -> None:
+        """Raise an alert about this rank, unless one of this kind and `once` has been raised."""
 
-@eager
-def video(
-    self: "Logger",
-    key: str,
-    *clips: Any,
-    fps: float = 8,
-    format: str | None = None,
-    layout: str | None = None,
-    value_range: ValueRange = None,
-    mean: Any = None,
-    std: Any = None,
-    captions: Labels = None,
-    limit: int | None = 16,
-    columns: int | None = None,
-    cmap: Any = None,
-    scale: int | None = None,
-    titles: Labels = None,
-    audio: Any = None,
-    sample_rate: int | None = None,
-    step: int | None = None,
-    from_ranks: FromRanks = None,
-) -> None:
-    """Log clips as "mp4" (the default, with `av`) or "gif". Local; no wait; see `images`.
+    @eager
+    def images(
+        self,
+        key: str,
+        *batches: Any,
+        layout: str | None = None,
+        value_range: ValueRange = None,
+        mean: Any = None,
+        std: Any = None,
+        captions: Labels = None,
+        limit: int | None = 16,
+        columns: int | None = None,
+        cmap: Any = None,
+        scale: int | None = None,
+        titles: Labels = None,
+        step: int | None = None,
+        from_ranks: FromRanks = None,
+    ) -> None:
+        """Log the first `limit` samples as a grid, with several batches side by side.
 
-    `audio` is one waveform at `sample_rate`, which becomes the mp4's sound track.
-    """
-    look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
-    draft = video_draft(f"video {key!r}", clips, look, fps, format, audio, sample_rate)
-    self._media(key, draft, step, from_ranks)
+        Local; never waits for the device. Like all media it is the writer's unless `from_ranks`
+        says otherwise, and it waits, up to `timeout`, only while too much media is queued.
 
+        uint8 is 0-255 and floats are 0-1, unless `value_range`, or `mean` and `std`, say
+        otherwise. `layout` is an einops pattern such as "b h w c"; with a `t`, frames form a strip.
+        `value_range` may be "each", for each sample's own extremes, or a list with one for each
+        batch. `cmap` colours one channel, and sets several out as tiles. `scale` enlarges by a
+        whole factor. `captions` has one for each sample, and `titles` one for each batch.
+        """
+        look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
+        self._media(key, images_draft(f"images {key!r}", batches, look), step, from_ranks)
 
-@eager
-def audio(
-    self: "Logger",
-    key: str,
-    waveform: Any,
-    *,
-    sample_rate: int,
-    format: str = "wav",
-    layout: str | None = None,
-    captions: Labels = None,
-    limit: int | None = 16,
-    step: int | None = None,
-    from_ranks: FromRanks = None,
-) -> None:
-    """Log `(samples,)`, or 2-D either way round, as "wav" or "flac". Local; no device wait.
+    @eager
+    def video(
+        self,
+        key: str,
+        *clips: Any,
+        fps: float = 8,
+        format: str | None = None,
+        layout: str | None = None,
+        value_range: ValueRange = None,
+        mean: Any = None,
+        std: Any = None,
+        captions: Labels = None,
+        limit: int | None = 16,
+        columns: int | None = None,
+        cmap: Any = None,
+        scale: int | None = None,
+        titles: Labels = None,
+        audio: Any = None,
+        sample_rate: int | None = None,
+        step: int | None = None,
+        from_ranks: FromRanks = None,
+    ) -> None:
+        """Log clips as "mp4" (the default, with `av`) or "gif". Local; no wait; see `images`.
 
-    A batch gives one file for each of its first `limit` clips. It is 3-D, or a list, or has a
-    `layout` of `b`, `c` and `t`, such as "b t".
-    """
-    draft = audio_draft(f"audio {key!r}", waveform, sample_rate, format, layout, captions, limit)
-    self._media(key, draft, step, from_ranks)
+        `audio` is one waveform at `sample_rate`, which becomes the mp4's sound track.
+        """
+        look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
+        draft = video_draft(f"video {key!r}", clips, look, fps, format, audio, sample_rate)
+        self._media(key, draft, step, from_ranks)
 
+    @eager
+    def audio(
+        self,
+        key: str,
+        waveform: Any,
+        *,
+        sample_rate: int,
+        format: str = "wav",
+        layout: str | None = None,
+        captions: Labels = None,
+        limit: int | None = 16,
+        step: int | None = None,
+        from_ranks: FromRanks = None,
+    ) -> None:
+        """Log `(samples,)`, or 2-D either way round, as "wav" or "flac". Local; no device wait.
 
-@eager
-def heatmap(
-    self: "Logger",
-    key: str,
-    matrix: Any,
-    *,
-    x_labels: Labels = None,
-    y_labels: Labels = None,
-    value_range: tuple[Any, Any] | None = None,
-    cmap: Any = None,
-    step: int | None = None,
-    from_ranks: FromRanks = None,
-) -> None:
-    """Plot a matrix with a colour bar, the first row on top. Local; never waits for the device."""
-    draft = heatmap_draft(f"heatmap {key!r}", matrix, x_labels, y_labels, value_range, cmap)
-    self._media(key, draft, step, from_ranks)
+        A batch gives one file for each of its first `limit` clips. It is 3-D, or a list, or has a
+        `layout` of `b`, `c` and `t`, such as "b t".
+        """
+        draft = audio_draft(
+            f"audio {key!r}", waveform, sample_rate, format, layout, captions, limit
+        )
+        self._media(key, draft, step, from_ranks)
 
+    @eager
+    def heatmap(
+        self,
+        key: str,
+        matrix: Any,
+        *,
+        x_labels: Labels = None,
+        y_labels: Labels = None,
+        value_range: tuple[Any, Any] | None = None,
+        cmap: Any = None,
+        step: int | None = None,
+        from_ranks: FromRanks = None,
+    ) -> None:
+        """Plot a matrix with a colour bar, the first row on top. Local; no device wait."""
+        draft = heatmap_draft(f"heatmap {key!r}", matrix, x_labels, y_labels, value_range, cmap)
+        self._media(key, draft, step, from_ranks)
 
-@eager
-def spectrogram(
-    self: "Logger",
-    key: str,
-    power: Any,
-    *,
-    scale: str = "power",
-    step: int | None = None,
-    from_ranks: FromRanks = None,
-) -> None:
-    """Plot `(frequencies, frames)` in decibels. Local; never waits for the device.
+    @eager
+    def spectrogram(
+        self,
+        key: str,
+        power: Any,
+        *,
+        scale: str = "power",
+        step: int | None = None,
+        from_ranks: FromRanks = None,
+    ) -> None:
+        """Plot `(frequencies, frames)` in decibels. Local; never waits for the device.
 
-    `scale` says what the values are: "power", "db", or "log" for the natural logarithm of power.
-    """
-    self._media(key, spectrogram_draft(f"spectrogram {key!r}", power, scale), step, from_ranks)
+        `scale` says what the values are: "power", "db", or "log" for the natural log of power.
+        """
+        draft = spectrogram_draft(f"spectrogram {key!r}", power, scale)
+        self._media(key, draft, step, from_ranks)
 
+    @eager
+    def bars(
+        self,
+        key: str,
+        heights: Any,
+        *,
+        x_range: tuple[float, float] = (0, 1),
+        step: int | None = None,
+        from_ranks: FromRanks = None,
+    ) -> None:
+        """Plot values that are already binned over `x_range`. Local; no device wait."""
+        self._media(key, bars_draft(f"bars {key!r}", heights, x_range), step, from_ranks)
 
-@eager
-def bars(
-    self: "Logger",
-    key: str,
-    heights: Any,
-    *,
-    x_range: tuple[float, float] = (0, 1),
-    step: int | None = None,
-    from_ranks: FromRanks = None,
-) -> None:
-    """Plot values that are already binned over `x_range`. Local; no device wait."""
-    self._media(key, bars_draft(f"bars {key!r}", heights, x_range), step, from_ranks)
+    @eager
+    def figure(
+        self,
+        key: str,
+        matplotlib_figure: Any,
+        *,
+        step: int | None = None,
+        from_ranks: FromRanks = None,
+    ) -> None:
+        """Log a figure, which is drawn at the call and left open. Local; no device wait."""
+        self._media(key, figure_draft(f"figure {key!r}", matplotlib_figure), step, from_ranks)
 
+    @eager
+    def histogram(
+        self,
+        key: str,
+        values: Any,
+        *,
+        bins: int = 64,
+        step: int | None = None,
+        from_ranks: FromRanks = None,
+    ) -> None:
+        """Log the distribution of `values`. Local; never waits for the device."""
+        self._media(key, histogram_draft(f"histogram {key!r}", values, bins), step, from_ranks)
 
-@eager
-def figure(
-    self: "Logger",
-    key: str,
-    matplotlib_figure: Any,
-    *,
-    step: int | None = None,
-    from_ranks: FromRanks = None,
-) -> None:
-    """Log a figure, which is drawn at the call and left open. Local; no device wait."""
-    self._media(key, figure_draft(f"figure {key!r}", matplotlib_figure), step, from_ranks)
+    @eager
+    def text(
+        self, key: str, text: str, *, step: int | None = None, from_ranks: FromRanks = None
+    ) -> None:
+        """Log text, which every sink shows as typed. Local; never waits for the device."""
+        if not isinstance(text, str):
+            raise TypeError(f"text {key!r} is a {type(text).__name__}; pass a string")
+        if len(text) > MAX_TEXT_LENGTH:
+            raise ValueError(f"text {key!r} is over {MAX_TEXT_LENGTH:,} characters; shorten it")
+        self._record(
+            key, lambda at, full_key: Text(at, full_key, text, time.time()), step, from_ranks
+        )
 
-
-@eager
-def histogram(
-    self: "Logger",
-    key: str,
-    values: Any,
-    *,
-    bins: int = 64,
-    step: int | None = None,
-    from_ranks: FromRanks = None,
-) -> None:
-    """Log the distribution of `values`. Local; never waits for the device."""
-    self._media(key, histogram_draft(f"histogram {key!r}", values, bins), step, from_ranks)
-
-
-@eager
-def text(
-    self: "Logger", key: str, text: str, *, step: int | None = None, from_ranks: FromRanks = None
-) -> None:
-    """Log text, which every sink shows as typed. Local; never waits for the device."""
-    if not isinstance(text, str):
-        raise TypeError(f"text {key!r} is a {type(text).__name__}; pass a string")
-    if len(text) > MAX_TEXT_LENGTH:
-        raise ValueError(f"text {key!r} is over {MAX_TEXT_LENGTH:,} characters; shorten it")
-    self._record(key, lambda at, full_key: Text(at, full_key, text, time.time()), step, from_ranks)
-
-
-@eager
-def table(
-    self: "Logger", key: str, columns: Any, *, step: int | None = None, from_ranks: FromRanks = None
-) -> None:
-    """Log a dict of equally long columns of text and numbers. Local; never waits for the device."""
-    found = checked_table(f"table {key!r}", columns)
-    if isinstance(found, Cells):
-        cells = found.columns
-        self._record(key, lambda at, name: Table(at, name, cells, time.time()), step, from_ranks)
-    else:
-        self._media(key, found, step, from_ranks)
+    @eager
+    def table(
+        self, key: str, columns: Any, *, step: int | None = None, from_ranks: FromRanks = None
+    ) -> None:
+        """Log a dict of equally long columns of text and numbers. Local; no device wait."""
+        found = checked_table(f"table {key!r}", columns)
+        if isinstance(found, Cells):
+            cells = found.columns
+            self._record(
+                key, lambda at, name: Table(at, name, cells, time.time()), step, from_ranks
+            )
+        else:
+            self._media(key, found, step, from_ranks)
