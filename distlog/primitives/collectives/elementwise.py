@@ -14,7 +14,7 @@ from distlog.job.device import streams
 from distlog.job.device.tensors import real_tensor
 from distlog.job.errors import RankMismatchError
 from distlog.primitives.collectives.exchange import HOST, Wire, all_reduce, wire_for
-from distlog.primitives.collectives.rollcall import Group, agree, contrast, members
+from distlog.primitives.collectives.rollcall import Group, agree, contrast, members, process_group
 
 _OPS = ("mean", "sum", "min", "max", "last")
 _LONE_KEY = "value"
@@ -46,6 +46,7 @@ def reduce_elementwise(
     >>> reduce_elementwise(counts, op="sum", weight=2, group=None, timeout=None).tolist()
     [[400, 2], [0, 14]]
     """
+    group = process_group(group, "reduce")
     ranks = members(group, "reduce")
     named = values if isinstance(values, Mapping) else {_LONE_KEY: values}
     own: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}

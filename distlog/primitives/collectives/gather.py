@@ -19,7 +19,7 @@ from distlog.primitives.collectives.gathering.packing import Layout, layout_for
 from distlog.primitives.collectives.gathering.plan import ITEM_TENSORS_PATH, Joint
 from distlog.primitives.collectives.gathering.share import Share, checked_options, fill_value
 from distlog.primitives.collectives.gathering.tree import map_leaves, name_leaf
-from distlog.primitives.collectives.rollcall import Group, agree, members
+from distlog.primitives.collectives.rollcall import Group, agree, members, process_group
 
 _has_warned = False
 
@@ -61,6 +61,7 @@ def gather(
     >>> gather([{"tokens": [7, 8]}, {"tokens": [9]}], lists="batch", index=[1, 0])
     [{'tokens': [9]}, {'tokens': [7, 8]}]
     """
+    group = process_group(group, "gather")
     ranks, share = members(group, "gather"), Share(dim, lists)
 
     def describe_own() -> tuple[str, str | None]:
@@ -98,7 +99,7 @@ def _alone(joint: Joint, share: Share) -> Any:
 
 
 def _cross(
-    layout: Layout, share: Share, texts: list[str] | None, pad: Any, group: Group, dst: int | None
+    layout: Layout, share: Share, texts: list[str] | None, pad: Any, group: Any, dst: int | None
 ) -> dict[str, Any]:
     """Each leaf's rows in rank order, by path. `dst` goes by rank within the group."""
     own = dist.get_rank(group)

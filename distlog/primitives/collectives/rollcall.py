@@ -18,6 +18,7 @@ from datetime import timedelta
 from typing import Any, TypeAlias, TypeVar
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from distlog.job.checks import positive_number
 from distlog.job.errors import RankMismatchError, RankTimeoutError
@@ -30,7 +31,7 @@ WARN_AFTER = 60.0
 LARGEST_CARD = 7 * 2**20  # the store drops a client that sends more than 8 MiB
 
 T = TypeVar("T", bound=Hashable)
-Group: TypeAlias = dist.ProcessGroup | None
+Group: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 # From every rank's card, by global rank in the group's order, to what all ranks are told.
 Decide: TypeAlias = Callable[[dict[int, Any]], Any]
 
@@ -39,32 +40,46 @@ class NotAGroupError(TypeError, ValueError):
     """Also a ValueError, which is what callers have had to catch for a wrong `group`."""
 
 
+def process_group(group: Group, call: str, argument: str = "group") -> dist.ProcessGroup | None:
+    """The process group that the caller means. None stays None, and means the whole job."""
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return group
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise NotAGroupError(
+                f"{call}: {argument} is a mesh of shape {tuple(group.shape)} with the dimensions "
+                f"{group.mesh_dim_names}; pass one of them, as mesh[name]"
+            )
+        if group.get_coordinate() is not None:
+            return group.get_group()
+    elif not (isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER):
+        raise NotAGroupError(
+            f"{call}: {argument} is a {type(group).__name__}, not a process group or a 1-D mesh; "
+            "pass what torch.distributed.new_group(ranks) returns, or mesh[name]"
+        )
+    raise ValueError(
+        f"{call}: rank {dist.get_rank()} is not a member of this group; "
+        "call it only on the ranks that are"
+    )
+
+
 def members(group: Group, call: str) -> list[int]:
     """The group's global ranks."""
-    if not has_process_group():
-        if (size := world_size()) > 1:
-            raise RuntimeError(
-                f"{call}: this job has {size} ranks but no process group; "
-                "call torch.distributed.init_process_group() or fabric.launch() first"
-            )
-        return [0]
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError(
-            f"{call}: rank {dist.get_rank()} is not a member of this group; "
-            "call it only on the ranks that are"
+    group = process_group(group, call)
+    if has_process_group():
+        return dist.get_process_group_ranks(group or dist.group.WORLD)
+    if (size := world_size()) > 1:
+        raise RuntimeError(
+            f"{call}: this job has {size} ranks but no process group; "
+            "call torch.distributed.init_process_group() or fabric.launch() first"
         )
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise NotAGroupError(
-            f"{call}: group is a {type(group).__name__}, not a process group; pass what "
-            "torch.distributed.new_group(ranks) or a mesh's get_group() returns"
-        )
-    return dist.get_process_group_ranks(group or dist.group.WORLD)
+    return [0]
 
 
 def agree(
     call: str, describe_own: Callable[[], Any], decide: Decide, group: Group, timeout: float | None
 ) -> Any:
-    """Intake `describe_own()`, and return what `decide` made of all ranks' cards. Both are JSON.
+    """Post `describe_own()`, and return what `decide` made of all ranks' cards. Both are JSON.
 
     An error in `describe_own` is posted too, so that the other ranks do not wait for this one.
     """
@@ -73,7 +88,7 @@ def agree(
         if timeout is not None:
             positive_number("timeout", timeout)
         return decide({ranks[0]: describe_own()})
-    group = group or dist.group.WORLD
+    group = process_group(group, call) or dist.group.WORLD
     assert group is not None
     if group not in _roll_calls:
         # Up to torch 2.9, the sibling groups that split_group makes share one store prefix.

@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from distlog import RankMismatchError, RankTimeoutError, gather, reduce, spread
+from distlog import RankMismatchError, RankTimeoutError, StreamingMeans, gather, reduce, spread
 from distlog.job.store import group_store
 from distlog.primitives.collectives import rollcall
 from tests.support.ranks import Job, free_port, on_ranks, raised
@@ -115,6 +116,27 @@ def call_again_over_stale_keys(rank):
 
 def test_stale_keys_mislead_no_later_attempt():
     on_ranks(2, call_again_over_stale_keys)
+
+
+def use_a_mesh(rank):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    column, means = [rank % 2, rank % 2 + 2], StreamingMeans()
+    means.update({"rank": rank})
+    assert gather(torch.full((900,), rank), group=mesh["dp"]).unique().tolist() == column
+    assert reduce(rank, op="sum", group=mesh["dp"]) == sum(column)
+    assert reduce(X * rank, op="sum", elementwise=True, group=mesh["dp"])[0] == sum(column)
+    assert spread(rank, group=mesh["dp"]).max_rank == column[1]
+    assert means.reduce(group=mesh["dp"]) == {"rank": sum(column) / 2}
+    with pytest.raises(TypeError, match=r"shape \(2, 2\) with the dimensions \('dp', 'tp'\)"):
+        reduce(1, group=mesh)
+    pair = DeviceMesh("cpu", [0, 1])
+    if rank > 1:
+        with pytest.raises(ValueError, match=f"rank {rank} is not a member"):
+            gather(X, group=pair)
+
+
+def test_a_mesh_of_one_dimension_is_a_group():
+    on_ranks(4, use_a_mesh)
 
 
 def share_one_prefix(rank):
