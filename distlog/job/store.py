@@ -53,6 +53,10 @@ def _has_agent_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
+def _agent_serves(world_size: int) -> bool:
+    return _has_agent_store() and os.environ.get("WORLD_SIZE") == str(world_size)
+
+
 class StoreFinder:
     """Finds one store, whether asked before, during or after the process group's life."""
 
@@ -78,24 +82,46 @@ class StoreFinder:
             self._watched.atexit = False
 
     def connect(self, prefix: str, world_size: int, timeout: float) -> Store | None:
-        """A new connection, or None while the job has no store. May block."""
-        env, is_again = os.environ, self._has_connected
-        if _has_agent_store() and env.get("WORLD_SIZE") == str(world_size):
+        """A connection, or None while the job has no store. May block."""
+        if _agent_serves(world_size):
             # Always torchrun's, so ranks meet whether or not they have a process group yet.
-            host, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
-            self._has_connected = True
-            if is_again:
-                _knock(host, port)
-            store = dist.TCPStore(host, port, timeout=timedelta(seconds=max(timeout, 30)))
-            return dist.PrefixStore(f"distlog/{prefix}", store)
+            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            return self._new_client(host, port, prefix, timeout)
+        if (held := self._find()) is None:
+            return None
+        if _is_tcp(held):
+            self._knock(_bare(held).host, _bare(held).port)
+        return own_connection(held, prefix)
+
+    def connect_apart(self, prefix: str, world_size: int, timeout: float) -> Store | None:
+        """A connection on which a thread may wait for days and hold up no other. May block.
+
+        All ranks see the same keys through these, though not always those of `connect`. It is None
+        while the job has no store, and for a store that has no connections, such as a FileStore.
+        """
+        if _agent_serves(world_size):
+            return self.connect(prefix, world_size, timeout)
+        if (held := self._find()) is None or not _is_tcp(held):
+            return None
+        if hasattr(held, "clone"):
+            return self.connect(prefix, world_size, timeout)
+        return self._new_client(_bare(held).host, _bare(held).port, prefix, timeout)
+
+    def _find(self) -> Store | None:
         if self._held is None:
             self.look()
-        if (held := self._held) is None:
-            return None
+        return self._held
+
+    def _new_client(self, host: str, port: int, prefix: str, timeout: float) -> Store:
+        self._knock(host, port)
+        store = dist.TCPStore(host, port, timeout=timedelta(seconds=max(timeout, 30)))
+        return dist.PrefixStore(f"distlog/{prefix}", store)
+
+    def _knock(self, host: str, port: int) -> None:
+        """Raises quietly for a store that has gone, where torch would retry aloud for minutes."""
+        if self._has_connected:
+            socket.create_connection((host, port), timeout=5).close()
         self._has_connected = True
-        if is_again and _is_tcp(held):
-            _knock(_bare(held).host, _bare(held).port)
-        return own_connection(held, prefix)
 
     def release(self) -> None:
         if self._watched:
@@ -124,8 +150,3 @@ def _group_keys(store: Store, size: int) -> list[str]:
     places = [f"default_pg/{group}//{device}//" for group in groups for device in ("cpu", "cuda")]
     names = ["0", *(f"0/{form}{rank}" for form in ("", "rank_") for rank in range(size))]
     return [place + name for place in places for name in names]
-
-
-def _knock(host: str, port: int) -> None:
-    """Raises quietly where torch would retry for minutes, printing a C++ stack each time."""
-    socket.create_connection((host, port), timeout=5).close()

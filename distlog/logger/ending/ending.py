@@ -1,10 +1,10 @@
 """Why a Logger closes, and by when."""
 
 import dataclasses
-import signal
 import socket
 import time
 import traceback
+from signal import SIGINT, Signals
 
 from distlog.job.notice import describe
 
@@ -21,6 +21,7 @@ class Ending:
     patience: float  # until when to wait for encoders and other ranks
     device_patience: float  # earlier, so that what the device did finish can still be sent
     cause: str | None = None  # completes "rank 3 ..."
+    signal: str | None = None  # its name, such as "SIGTERM"
     is_sealed: bool = False
     losses: list[str] = dataclasses.field(default_factory=list)
 
@@ -33,14 +34,17 @@ class Ending:
             return cls._within("finished", timeout, timeout - min(timeout / 3, 5), None)
         seconds = min(timeout, QUICKLY)
         if isinstance(error, KeyboardInterrupt):
-            return cls.by_signal(signal.SIGINT, seconds)
+            return cls.by_signal(SIGINT, seconds)
         trace = "".join(traceback.format_exception(error))
         return cls._within("crashed", seconds, seconds * 0.6, f"raised {describe(error)}\n{trace}")
 
     @classmethod
     def by_signal(cls, number: int, seconds: float) -> "Ending":
-        status = "interrupted" if number == signal.SIGINT else "terminated"
-        return cls._within(status, seconds, seconds / 2, f"got {signal.Signals(number).name}")
+        status = "interrupted" if number == SIGINT else "terminated"
+        name = Signals(number).name
+        ending = cls._within(status, seconds, seconds / 2, f"got {name}")
+        ending.signal = name
+        return ending
 
     @classmethod
     def _within(cls, status: str, seconds: float, patience: float, cause: str | None) -> "Ending":
