@@ -16,6 +16,7 @@ import msgspec
 import torch.distributed as dist
 
 from distlog.job.checks import plain_text, whole_number
+from distlog.job.naming import PIPELINE_DIMS
 from distlog.job.ranks import has_process_group, world_size
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ SameData: TypeAlias = str | Iterable[str]
 _MODEL = {"tp", "tensor_parallel", "pp", "pipeline_parallel"}
 _DATA = {"dp", "data", "data_parallel", "batch", "ddp", "fsdp", "hsdp", "replicate", "shard"}
 _DATA |= {"dp_replicate", "dp_shard", "data_parallel_replicate", "data_parallel_shard"}
-_PIPELINE = {"pp", "pipeline_parallel", "pipeline", "pipe", "stage"}
 _SEQUENCE = {"cp", "context_parallel", "sp", "sequence_parallel"}
 _EXPERT = {"ep", "expert_parallel", "expert", "experts", "etp"}
 # How DeviceMesh and Megatron describe the process groups of those dimensions.
@@ -51,7 +51,7 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
     @property
     def stage(self) -> tuple[int, ...]:
         """Equal for the ranks of one pipeline stage."""
-        return self._along(lambda dim: dim.lower() in _PIPELINE)
+        return self._along(lambda dim: dim.lower() in PIPELINE_DIMS)
 
     @property
     def model_part(self) -> tuple[int, ...]:
@@ -60,7 +60,7 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
         def splits_the_model(dim: str) -> bool:
             if dim.lower() in _SEQUENCE:
                 return False
-            return dim in self.same_data or dim.lower() in _MODEL | _PIPELINE | _EXPERT
+            return dim in self.same_data or dim.lower() in _MODEL | PIPELINE_DIMS | _EXPERT
 
         return self._along(splits_the_model)
 

@@ -2,12 +2,14 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
+
+from distlog.job.naming import name_ranks as name_ranks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -124,22 +126,3 @@ def rank_zero_print(*args: Any, **kwargs: Any) -> None:
     """`print`, on rank zero alone. Local; waits for the device only to print a tensor."""
     if is_rank_zero():
         print(*args, **kwargs)
-
-
-def name_ranks(ranks: Iterable[int], most: int = 12) -> str:
-    """Ranks as a person would list them.
-
-    >>> name_ranks([3]), name_ranks([5, 0, 1, 2])
-    ('rank 3', 'ranks 0-2, 5')
-    """
-    ordered = sorted(set(ranks))
-    spans: list[list[int]] = []
-    for number in ordered:
-        if spans and spans[-1][1] == number - 1:
-            spans[-1][1] = number
-        else:
-            spans.append([number, number])
-    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans[:most])
-    if hidden := sum(high - low + 1 for low, high in spans[most:]):
-        text += f" and {hidden} more"
-    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
