@@ -121,12 +121,16 @@ Record: TypeAlias = Row | Media | Text | Table | Histogram | Message | Alert | C
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """Where the writer is now. `seconds_left` counts phases, and is None while unknown."""
+    """Where the writer is now. `seconds_left` counts phases, and is None while unknown.
+
+    `start_is_inferred` says that `start_step` is only a guess from the steps that Fabric was given.
+    """
 
     start_step: int = 0
     step: int = 0
     phase: str | None = None
     seconds_left: float | None = None
+    start_is_inferred: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from distlog.run.records import (
     Alert,
+    Config,
     Histogram,
     Media,
     Message,
@@ -22,6 +23,7 @@ from distlog.sinks.wandb import Wandb
 
 __all__ = [
     "Alert",
+    "Config",
     "Console",
     "Histogram",
     "Media",
