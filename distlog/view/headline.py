@@ -1,20 +1,135 @@
-"""Choosing the few keys to show first."""
+"""What to say first about a run: its main keys, their results, and its config."""
 
-from collections.abc import Sequence
+import fnmatch
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
 
 from distlog.run.keys import is_automatic, is_companion, natural_key
+from distlog.run.reading.columns import Mask, Series
 from distlog.run.reading.history import History
 
+_LOWER_IS_BETTER = frozenset(
+    "loss nll bpb bpc bpd ppl perplexity error err mse rmse mae wer cer fid kid fvd lpips".split()
+)
+_HIGHER_IS_BETTER = frozenset(
+    "acc accuracy f1 precision recall auc auroc map iou miou dice bleu rouge psnr ssim "
+    "reward return mfu".split()
+)
+# Such as loss_scale or reward/std, which are about a result, and are none.
+_NEITHER = frozenset("scale weight coef std var count rank step".split())
 
-def main_keys(histories: Sequence[History], most: int) -> list[str]:
-    """The training loss, a phase's loss, other results of phases, and then the rest."""
+
+@dataclass(frozen=True)
+class Result:
+    """One key of one run.
+
+    A row that lacks ranks is noisier than the others, so it can only be the `last`. The rest are
+    of whole rows, and None where there is none. `final` is the last of those.
+    """
+
+    last: float
+    last_step: int
+    last_lacks_ranks: bool
+    final: float | None = None
+    lowest: float | None = None
+    lowest_step: int | None = None
+    highest: float | None = None
+    highest_step: int | None = None
+
+
+def result(history: History, key: str) -> Result | None:
+    if key not in history.keys:
+        return None
+    series = history.series(key)
+    kept = whole(history, series)
+    last = series.extremes().last if series.values.dtype == object else series.values.item(-1)
+    if not kept.any():
+        return Result(last, series.steps.item(-1), last_lacks_ranks=True)
+    ends = (series if kept.all() else Series._make(part[kept] for part in series)).extremes()
+    return Result(
+        last=last,
+        last_step=series.steps.item(-1),
+        last_lacks_ranks=not kept[-1],
+        final=ends.last,
+        lowest=ends.lowest,
+        lowest_step=ends.lowest_step,
+        highest=ends.highest,
+        highest_step=ends.highest_step,
+    )
+
+
+def whole(history: History, series: Series) -> Mask:
+    """Which values come from rows that lack no rank."""
+    return np.ones(len(series.steps), bool)
+
+
+def better(key: str) -> Literal["lowest", "highest"] | None:
+    """Which end is best, where the key's name leaves no doubt.
+
+    >>> [better(key) for key in ("val/loss", "top1_acc", "val/acc1", "loss_scale", "lr")]
+    ['lowest', 'highest', 'highest', None, None]
+    """
+    words = set(re.findall("f1|[a-z]+", key.lower()))
+    is_lower = bool(words & _LOWER_IS_BETTER)
+    is_higher = bool(words & _HIGHER_IS_BETTER)
+    if is_lower == is_higher or words & _NEITHER:
+        return None
+    return "lowest" if is_lower else "highest"
+
+
+def matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    """In the order of the patterns, and then of the keys."""
+    keys = list(keys)
+    found = (k for glob in patterns for k in keys if k == glob or fnmatch.fnmatchcase(k, glob))
+    return list(dict.fromkeys(found))
+
+
+def main_keys(histories: Sequence[History], most: int, patterns: Sequence[str] = ()) -> list[str]:
+    """All that match, or else the training loss, other losses, other results, and the rest."""
     keys = {key for history in histories for key in history.keys}
+    if patterns:
+        return matching(sorted(keys, key=natural_key), patterns)
     phases = tuple(f"{name}/" for one in histories for name in one.columns.phases if name)
 
     def importance(key: str) -> tuple[object, ...]:
-        is_loss, in_phase = key.lower().rpartition("/")[2] == "loss", key.startswith(phases)
-        kind = in_phase if is_loss else 2 if in_phase else 3 if "loss" in key.lower() else 4
-        return kind, key.count("/"), natural_key(key)
+        is_held_out = key.startswith(phases) or _is_held_out(key)
+        if re.fullmatch("(.*/|train_|val_|valid_|eval_|test_)?loss", key.lower()):
+            kind = int(is_held_out)
+        else:
+            kind = 2 if is_held_out else 3 if better(key) else 4
+        return kind, better(key) is None, key.count("/"), natural_key(key)
 
     own = (key for key in keys if not (is_automatic(key) or is_companion(key, keys)))
     return sorted(own, key=importance)[:most]
+
+
+def training_losses(history: History) -> list[str]:
+    """The losses that were watched, or else the main key if it is one."""
+    watched = [key for key in history.keys if f"{key}_max_step" in history.keys]
+    keys = dict.fromkeys([*main_keys([history], 1), *watched])
+    return [key for key in keys if "loss" in key.lower() and better(key) and not _is_held_out(key)]
+
+
+def _is_held_out(key: str) -> bool:
+    return bool(re.match("(val|valid|validation|eval|test)[/_]", key.lower()))
+
+
+def flat_config(config: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """Each value as text, under its dotted name.
+
+    >>> flat_config({"lr": 0.1, "model": {"name": "vit", "sizes": [1, 2]}})
+    {'lr': '0.1', 'model.name': 'vit', 'model.sizes': '[1, 2]'}
+    """
+    flat: dict[str, str] = {}
+    for name, value in config.items():
+        if isinstance(value, dict) and value:
+            flat |= flat_config(value, f"{prefix}{name}.")
+        else:
+            is_text = isinstance(value, str) and value
+            flat[prefix + name] = value if is_text else json.dumps(value, ensure_ascii=False)
+    return flat

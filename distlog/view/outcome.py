@@ -1,11 +1,10 @@
-"""How far a run got, how it ended, and why."""
+"""How each attempt ended, where, and why. Readers get this through `findings.Findings`."""
 
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from distlog.run import codec
 from distlog.run.manifest import Attempt
@@ -13,12 +12,15 @@ from distlog.run.reading.history import History
 from distlog.run.reading.run import Run, history_of
 from distlog.run.records import Alert
 
-_LOG_BYTES, _MOST_LOGS = 2**22, 64
+ENDINGS = ("lost", "crash", "signal")  # each kind causes those after it, on the other ranks
+_LOG_BYTES = 2**22
+_MOST_LOGS = 64
 _NO_TRACE = "It left no stack, as after SIGKILL (out of memory?), os._exit or the loss of its host."
 _ATTEMPT_BEGINS = re.compile(r" DEBUG step \d+: rank \d+ of \d+ on .*, process \d+$", re.M)
 
 
-class Cause(NamedTuple):
+@dataclass(frozen=True)
+class Cause:
     """One line, then any stack. `alert` is the one that it repeats."""
 
     line: str
@@ -26,72 +28,72 @@ class Cause(NamedTuple):
     alert: Alert | None = None
 
 
-class Outcome(NamedTuple):
-    """`attempt` is the last, leaving out any that finished without training, as evaluations do."""
+@dataclass(frozen=True)
+class Outcome:
+    """How one attempt ended.
+
+    Attributes:
+        status: The attempt's, or "failed" where the writer only ended because of another rank.
+        step: Where its ranks had got to.
+        is_hidden: Whether a later attempt trained that step again.
+        causes: First things first, without the other ranks' echoes.
+    """
 
     attempt: Attempt
     status: str
+    is_failure: bool
     step: int
-    seconds_left: float | None
+    is_hidden: bool
     causes: list[Cause]
 
-    def progress(self) -> str:
-        total = self.attempt.total_steps
-        share = f" of {total:,} ({min(100 * self.step // total, 100)}%)" if total else ""
-        return f"step {self.step:,}{share}"
 
-
-def outcome(run: Run) -> Outcome:
-    history = history_of(run)
-    telling = [
-        one for one in history.attempts if one in history.trained or one.status != "finished"
-    ]
-    attempt = (telling or history.attempts)[-1]
-    status = attempt.status
-    if status != run.status:
-        status += "; a later attempt finished without training"
-    heads = history.heads
-    training = history.visible & (heads.phases == 0)
-    own = np.flatnonzero(training & history.lines_of(attempt))
-    steps = heads.steps[own] if len(own) else heads.steps[training]
-    step = int(steps.max()) if len(steps) else attempt.start_step
-    left = None
-    if status == "running" and attempt.total_steps and len(own) and step > steps.min():
-        pace = np.ptp(heads.times[own]) / np.ptp(steps)
-        left = max(attempt.total_steps - step, 0) * float(pace)
-    return Outcome(attempt, status, step, left, causes(run, attempt))
-
-
-def causes(run: Run, attempt: Attempt) -> list[Cause]:
-    """What ended an attempt, first things first. Other ranks' echoes of it are left out."""
+def outcome_of(run: Run, attempt: Attempt) -> Outcome:
     history = history_of(run)
     alerts = history.alerts_of(attempt)
-    kinds = ("lost", "crash", "signal")
-    first = next((alert for kind in kinds for alert in alerts if alert.kind == kind), None)
-    found = (
-        []
-        if first is None
-        else [_lost(run, attempt, first) if first.kind == "lost" else _repeat(first)]
-    )
+    endings = [one for one in alerts if one.kind in ENDINGS and not is_withdrawn(one, history)]
+    first = min(endings, key=lambda alert: ENDINGS.index(alert.kind), default=None)
+    causes = []
+    if first:
+        causes.append(_lost(run, attempt, first) if first.kind == "lost" else _repeat(first))
     if attempt.status == "killed":
-        found.append(_writer_death(run, attempt))
-    if stall := _last_stall(history, attempt) if found or attempt.status == "running" else None:
-        found.append(_repeat(stall))
-    return found
+        causes += _writer_death(run, attempt, endings)
+    if (causes or attempt.status == "running") and (stall := _last_stall(history, attempt)):
+        causes.append(_repeat(stall))
+
+    status = attempt.status
+    if first and first.kind != "signal" and status in ("finished", "terminated", "interrupted"):
+        status = "failed"
+    is_failure = status in ("failed", "crashed", "killed")
+    step = max([history.reached(attempt), *(alert.step for alert in endings)])
+    return Outcome(attempt, status, is_failure, step, step > history.limit(attempt.attempt), causes)
+
+
+def summary_of(alert: Alert) -> str:
+    return alert.summary or alert.message.partition("\n")[0]
+
+
+def is_withdrawn(alert: Alert, history: History) -> bool:
+    """Whether this is a `lost` alert whose ranks all came back, as after a partition."""
+    if alert.kind != "lost":
+        return False
+    attempt = next((one for one in history.attempts if one.attempt == alert.attempt), None)
+    if attempt is None:
+        return False
+    alerts = history.alerts_of(attempt)
+    later = alerts[alerts.index(alert) :]
+    return set(alert.ranks) <= {r for one in later if one.kind == "returned" for r in one.ranks}
 
 
 def _repeat(alert: Alert) -> Cause:
-    line, _, detail = alert.message.rstrip().partition("\n")
-    return Cause(line, detail, alert)
+    stacks = alert.message.rstrip().partition("\n")[2]
+    return Cause(summary_of(alert), stacks, alert)
 
 
 def _lost(run: Run, attempt: Attempt, alert: Alert) -> Cause:
-    """The alert's first sentence says who. The rest says where to look, which a stack replaces."""
-    line, _, advice = alert.message.partition(". ")
     stacks = (_fatal_error(run, attempt, rank) for rank in alert.ranks[:_MOST_LOGS])
     if fatal := next(filter(None, stacks), None):
-        return Cause(f"{line}: {fatal.line}", fatal.detail, alert)
-    return Cause(line, advice, alert)
+        return Cause(f"{summary_of(alert)}: {fatal.line}", fatal.detail, alert)
+    return Cause(summary_of(alert), _NO_TRACE, alert)
 
 
 def _last_stall(history: History, attempt: Attempt) -> Alert | None:
@@ -106,13 +108,21 @@ def _last_stall(history: History, attempt: Attempt) -> Alert | None:
     return None if got_past.any() else stalls[-1]
 
 
-def _writer_death(run: Run, attempt: Attempt) -> Cause:
+def _writer_death(run: Run, attempt: Attempt, endings: Sequence[Alert]) -> list[Cause]:
+    """Why an attempt left no status. SIGKILL is suggested only where nothing else explains it."""
+    history = history_of(run)
     writer = attempt.writer
     who = f", rank {writer.rank} on {writer.host} (process {writer.pid})," if writer else ""
-    line = f"the writer{who} died without closing, after step {history_of(run).reached(attempt):,}"
+    line = f"the writer{who} died without closing, after step {history.reached(attempt):,}"
     if writer and (fatal := _fatal_error(run, attempt, writer.rank)):
-        return Cause(f"{line}: {fatal.line}", fatal.detail)
-    return Cause(line, _NO_TRACE)
+        return [Cause(f"{line}: {fatal.line}", fatal.detail)]
+    last_row = history.heads.times[history.lines_of(attempt)].max(initial=0)
+    for alert in reversed(history.alerts_of(attempt)):
+        if alert.kind == "unwritten" or (alert.kind == "disk" and alert.time >= last_row):
+            return [_repeat(alert)]
+    if any(alert.kind != "lost" for alert in endings):
+        return [Cause(line)]
+    return [Cause(line, _NO_TRACE)]
 
 
 def _fatal_error(run: Run, attempt: Attempt, rank: int) -> Cause | None:

@@ -1,14 +1,22 @@
-"""Finding several runs, naming them, and telling their configs apart."""
+"""Several runs: finding, following and naming them, and telling them apart."""
 
-import json
+import difflib
+import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+
+from rich.cells import cell_len
 
 from distlog.job.notice import notice
-from distlog.run.reading.run import Run, read
+from distlog.run.reading.run import Run, history_of, read, read_on
+from distlog.view.findings import Findings
+from distlog.view.headline import better, result
+from distlog.view.headline import flat_config as flat_config
 
 _DEEPEST = 4  # folders; Hydra's sweeps put a run three deep, and a wrong path must not walk a disk
 
@@ -16,8 +24,8 @@ _DEEPEST = 4  # folders; Hydra's sweeps put a run three deep, and a wrong path m
 def read_all(paths: Sequence[Path]) -> dict[str, Run]:
     """Each path is a run or a folder of runs. They come back under short, different names."""
     runs: dict[Path, Run] = {}
-    for path in (path.expanduser() for path in paths):
-        found = list(_runs_in(path, _DEEPEST))
+    for path in paths:
+        found = list(_runs_in(path.expanduser(), _DEEPEST))
         for directory in found or [path]:
             try:
                 runs[directory.resolve()] = read(directory)
@@ -27,9 +35,48 @@ def read_all(paths: Sequence[Path]) -> dict[str, Run]:
                 notice(f"left out a run: {error}")  # one damaged run must not hide a sweep
     if not runs:
         raise ValueError("none of the runs could be read")
-    places = [Path(os.path.abspath(run.directory)) for run in runs.values()]
+    return _named(list(runs.values()))
+
+
+def follow(paths: Sequence[Path]) -> Iterator[dict[str, Run]]:
+    """The runs now and after each change, until none is running. Only new lines are read."""
+    began = time.monotonic()
+    runs = read_all(paths)
+    shown = None
+    while True:
+        state = [
+            (run.directory, run.status, len(history_of(run).visible), len(run.events), run.alerts)
+            for run in runs.values()
+        ]
+        if state != shown:
+            yield runs
+            shown = state
+        if all(run.status != "running" for run in runs.values()):
+            return
+        time.sleep(max(1, 5 * (time.monotonic() - began)))  # a login node is shared
+        began = time.monotonic()
+        runs = _read_again(paths, runs.values())
+
+
+def _read_again(paths: Sequence[Path], known: Iterable[Run]) -> dict[str, Run]:
+    """A sweep starts new runs meanwhile, and may remove old ones."""
+    earlier = {run.directory.resolve(): run for run in known}
+    runs = {}
+    for directory in (one for path in paths for one in _runs_in(path.expanduser(), _DEEPEST)):
+        place = directory.resolve()
+        try:
+            if place in earlier:
+                read_on(earlier[place])
+            runs[place] = earlier.get(place) or read(directory)
+        except (OSError, ValueError):
+            continue
+    return _named(list(runs.values())) if runs else read_all(paths)  # which says what is wrong
+
+
+def _named(runs: Sequence[Run]) -> dict[str, Run]:
+    places = [Path(os.path.abspath(run.directory)) for run in runs]
     top = os.path.commonpath([place.parent for place in places])
-    return {str(at.relative_to(top)): run for at, run in zip(places, runs.values(), strict=True)}
+    return {str(place.relative_to(top)): run for place, run in zip(places, runs, strict=True)}
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
@@ -38,36 +85,124 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
     elif depth and os.access(folder, os.R_OK) and folder.is_dir():
         with os.scandir(folder) as entries:
             names = [entry.name for entry in entries if entry.name[0] != "." and entry.is_dir()]
-        for name in sorted(sorted(names), key=_by_value):
+        for name in sorted(sorted(names), key=by_value):
             yield from _runs_in(folder / name, depth - 1)
 
 
-def _by_value(name: str) -> list[str | float]:
+def by_value(name: str) -> list[str | float]:
     """Sweeps name folders after fractions, which keys' order would take for two whole numbers.
 
-    >>> sorted(["lr=0.001", "lr=3e-4", "lr=0.0001"], key=_by_value)
+    >>> sorted(["lr=0.001", "lr=3e-4", "lr=0.0001"], key=by_value)
     ['lr=0.0001', 'lr=3e-4', 'lr=0.001']
     """
-    pieces = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", name)
+    pieces = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)", name)
     return [float(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
 
 
-def flat_config(config: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    """Each value as text, under its dotted name.
+def short_names(names: Sequence[str], most: int = 32) -> list[str]:
+    """Names of runs or hosts. Where one is too long, what they all have in common goes first.
 
-    >>> flat_config({"lr": 0.1, "model": {"name": "vit", "sizes": [1, 2]}})
-    {'lr': '0.1', 'model.name': 'vit', 'model.sizes': '[1, 2]'}
+    >>> short_names([f"model=vit_large,data=imagenet,lr={lr},seed=0" for lr in (0.1, 0.01)])
+    ['…lr=0.1…', '…lr=0.01…']
+    >>> short_names([f"gpu-h100-{n}.rack7.cluster.example.org" for n in ("014", "015")], 20)
+    ['…014…', '…015…']
     """
-    flat: dict[str, str] = {}
-    for name, value in config.items():
-        if isinstance(value, dict) and value:
-            flat |= flat_config(value, f"{prefix}{name}.")
+    different = list(dict.fromkeys(names))
+    if all(cell_len(name) <= most for name in different):
+        return list(names)
+    short = different
+    # Whole settings or folders if that is enough, and otherwise words and numbers.
+    for piece in (r"[^,/]+|.", r"[0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?|[^\W\d_]+|."):
+        short = _differences([re.findall(piece, name, re.DOTALL) for name in different])
+        if all(cell_len(name) <= most for name in short):
+            break
+    cut = [shortened(name, most) for name in short]
+    chosen = next(some for some in (cut, short, different) if len(set(some)) == len(different))
+    by_name = dict(zip(different, chosen, strict=True))
+    return [by_name[name] for name in names]
+
+
+def _differences(names: list[list[str]]) -> list[str]:
+    """Each name with "…" for the pieces that it shares with all the others."""
+    if len(names) < 2:
+        return ["".join(pieces) for pieces in names]
+    is_aligned = len(set(map(len, names))) == 1
+    counts = Counter(piece for pieces in names for piece in set(pieces))
+    short = []
+    for pieces in names:
+        if is_aligned:
+            is_own = [len(set(column)) > 1 for column in zip(*names, strict=True)]
         else:
-            is_text = isinstance(value, str) and value
-            flat[prefix + name] = value if is_text else json.dumps(value, ensure_ascii=False)
-    return flat
+            is_own = [counts[piece] < len(names) for piece in pieces]
+        for place in range(1, len(pieces) - 1):  # a separator between two that stay
+            is_own[place] |= is_own[place - 1] and is_own[place + 1] and len(pieces[place]) == 1
+        marked = (piece if own else "…" for piece, own in zip(pieces, is_own, strict=True))
+        short.append(re.sub("…+", "…", "".join(marked)) if any(is_own) else "".join(pieces))
+    return short
+
+
+def shortened(text: str, most: int) -> str:
+    """At most this many cells. The middle goes, since paths and names tend to differ at the ends."""
+    if cell_len(text) <= most:
+        return text
+    keep = most // 2
+    while cell_len(cut := f"{text[: keep - 1]}…{text[-keep:]}") > most and keep > 1:
+        keep -= 1
+    return cut
 
 
 def differing(configs: Sequence[dict[str, str]]) -> list[str]:
     names = dict.fromkeys(name for config in configs for name in config)
     return [name for name in names if len({config.get(name) for config in configs}) > 1]
+
+
+def group_keys(runs: Mapping[str, Run], keys: Sequence[str]) -> list[str]:
+    """The config's dotted names for what `--group-by` was given: names, "a,b", or a section."""
+    known = dict.fromkeys(name for run in runs.values() for name in flat_config(run.config))
+    names = []
+    for key in (part for key in keys for part in ([key] if key in known else key.split(","))):
+        found = [name for name in known if name == key or name.startswith(f"{key}.")]
+        if not found:
+            raise ValueError(f"--group-by: no run's config has {key!r}{suggestion(key, known)}")
+        names += found
+    return list(dict.fromkeys(names))
+
+
+def groups(runs: Mapping[str, Run], keys: Sequence[str]) -> dict[str, list[str]]:
+    """The names of the runs that have equal values of these config keys, such as "lr=0.1"."""
+    names = group_keys(runs, keys)
+    found: dict[str, list[str]] = {}
+    for run_name, run in runs.items():
+        config = flat_config(run.config)
+        label = ", ".join(f"{name}={config.get(name, '-')}" for name in names)
+        found.setdefault(label, []).append(run_name)
+    return {label: found[label] for label in sorted(found, key=by_value)}
+
+
+def suggestion(given: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = [name for name in known if re.search(f"[./]{re.escape(given)}$", name)]
+    close = close[:3] or difflib.get_close_matches(given, known)
+    return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def spread(values: Sequence[float]) -> tuple[float, float | None]:
+    """The mean, and the sample standard deviation where there are two finite values or more."""
+    mean = sum(value / len(values) for value in values)
+    if len(values) < 2 or not math.isfinite(mean):
+        return mean, None
+    return mean, statistics.stdev(value / 2 for value in values) * 2  # halves cannot overflow
+
+
+def best(found: Mapping[str, Findings], key: str) -> str | None:
+    """The run whose last whole value is best. None unless the key's name says which end that is."""
+    results = {name: result(one.history, key) for name, one in found.items() if not one.divergence}
+    scores = {name: one.final for name, one in results.items() if one and one.final is not None}
+    return best_score(scores, key) if len(found) > 1 else None
+
+
+def best_score(scores: Mapping[str, float], key: str) -> str | None:
+    finite = {name: score for name, score in scores.items() if math.isfinite(score)}
+    if not (finite and better(key)):
+        return None
+    return (min if better(key) == "lowest" else max)(finite, key=finite.__getitem__)

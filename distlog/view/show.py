@@ -1,33 +1,300 @@
-"""`distlog show`: one run or several, once or until they end."""
+"""`distlog show`: one run or a table of several, as text or JSON, once or until they end."""
 
+import dataclasses
+import json
+import math
+import shutil
 import sys
-import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from distlog.run.reading.run import history_of, read_on
-from distlog.view.comparison import comparison
-from distlog.view.several import read_all
-from distlog.view.summary import summary
+from distlog.run import codec
+from distlog.run.reading.run import Run
+from distlog.sinks.formatting import number, one_line
+from distlog.view import several
+from distlog.view.findings import Findings
+from distlog.view.headline import better, flat_config, main_keys, matching, result
+from distlog.view.summary import LACKS_RANKS, cells, media_of, status_of, summary
+from distlog.view.text import Part, fitted, joined, screen_width, table, width_of
+
+_DEFAULT_KEYS = 3
+_CLEAR = "\x1b[H\x1b[J"
 
 
-def show(paths: Sequence[Path], patterns: Sequence[str], *, follow: bool) -> None:
-    runs, shown = read_all(paths), None
-    began = time.monotonic()
-    while True:
-        state = [
-            (run.status, len(history_of(run).visible), len(run.events), len(run.alerts))
-            for run in runs.values()
-        ]
-        if state != shown:
-            first, *others = runs.values()
-            lines = comparison(runs, patterns) if others else summary(first, patterns)
-            clear = "\x1b[H\x1b[J" if follow and sys.stdout.isatty() else "\n" * (shown is not None)
-            print(clear + "\n".join(lines), flush=True)
-            shown = state
-        if not follow or all(run.status != "running" for run in runs.values()):
+class Options(NamedTuple):
+    keys: Sequence[str] = ()
+    group_by: Sequence[str] = ()
+    sort: str | None = None
+    is_json: bool = False
+    follows: bool = False
+
+
+def show(paths: Sequence[Path], options: Options) -> None:
+    redraws = options.follows and sys.stdout.isatty() and not options.is_json
+    snapshots = several.follow(paths) if options.follows else [several.read_all(paths)]
+    for count, runs in enumerate(snapshots):
+        sweep = _Sweep(runs, options)
+        if options.is_json:  # while following, one line for each change
+            text = json.dumps(_strict(sweep.as_json()), indent=None if options.follows else 2)
+        elif redraws:
+            text = _CLEAR + fitted(sweep.as_text(is_brief=True), *shutil.get_terminal_size())
+        else:
+            text = "\n" * (count > 0) + joined(sweep.as_text(is_brief=False))
+        print(text, flush=True)
+
+
+class _Spread(NamedTuple):
+    """Of the last whole values of a group's runs. Those that are not finite are not counted."""
+
+    mean: float
+    std: float | None
+    lowest: float
+    highest: float
+    runs: int
+
+
+class _Block(NamedTuple):
+    """Columns that stay side by side. Each begins with two lines of heading."""
+
+    columns: list[list[str]]
+    is_numeric: bool = False
+
+
+class _Sweep:
+    """The runs as entries of a table. An entry is one run, or with `--group-by` several."""
+
+    def __init__(self, runs: Mapping[str, Run], options: Options) -> None:
+        self._options = options
+        self._found = {name: Findings(run) for name, run in runs.items()}
+        self._configs = {name: flat_config(run.config) for name, run in runs.items()}
+        histories = [found.history for found in self._found.values()]
+        self._keys = main_keys(histories, _DEFAULT_KEYS, options.keys)
+        self._entries = {name: [name] for name in runs}  # the names of each entry's runs
+        if options.group_by:
+            self._entries = several.groups(runs, options.group_by)
+        if options.sort:
+            self._sort(options.sort)
+
+    def as_text(self, *, is_brief: bool) -> list[Part]:
+        if len(self._found) == 1 and not self._options.group_by:
+            [found] = self._found.values()
+            return summary(found, self._options.keys, is_brief=is_brief)
+        names = several.short_names([one_line(name) for name in self._entries], 48)
+        title = "group" if self._options.group_by else "run"
+        pages = _pages(_Block([["", title, *names]]), list(self._blocks()))
+        parts = [Part(page, urgency=2 if page is pages[0] else 0) for page in pages]
+        return [*parts, Part([one_line(note) for note in self._notes()], urgency=1)]
+
+    def as_json(self) -> dict[str, Any]:
+        names = [name for members in self._entries.values() for name in members]
+        described: dict[str, Any] = {
+            "runs": [_as_json(name, self._found[name], self._options.keys) for name in names],
+            "best": {key: best for key in self._keys if (best := self._best(key))},
+        }
+        if self._options.group_by:
+            described["groups"] = []
+            for label, members in self._entries.items():
+                spreads = {key: self._spread(label, key) for key in self._keys}
+                keys = {key: spread._asdict() for key, spread in spreads.items() if spread}
+                described["groups"].append({"name": label, "runs": members, "keys": keys})
+        return described
+
+    def _spread(self, entry: str, key: str) -> _Spread | None:
+        results = (result(self._found[name].history, key) for name in self._entries[entry])
+        finals = [one.final for one in results if one and one.final is not None]
+        values = [value for value in finals if math.isfinite(value)]
+        if not values:
+            return None
+        return _Spread(*several.spread(values), min(values), max(values), len(values))
+
+    def _best(self, key: str) -> str | None:
+        if len(self._entries) < 2:
+            return None
+        sound = (
+            entry
+            for entry, members in self._entries.items()
+            if not any(self._found[name].divergence for name in members)
+        )
+        means = {entry: spread.mean for entry in sound if (spread := self._spread(entry, key))}
+        return several.best_score(means, key)
+
+    def _sort(self, given: str) -> None:
+        """The best first, or else the lowest. Entries that have no such value come last."""
+        key = given.removeprefix("-")
+        is_reversed = key != given
+        keys = {key for found in self._found.values() for key in found.history.keys}
+        settings = {name for config in self._configs.values() for name in config}
+        order: dict[str, Any]
+        if key in keys:
+            spreads = {entry: self._spread(entry, key) for entry in self._entries}
+            order = {entry: spread.mean for entry, spread in spreads.items() if spread}
+            is_reversed ^= better(key) == "highest"
+            self._keys = list(dict.fromkeys([key, *self._keys]))
+        elif (setting := key.removeprefix("config.")) in settings:
+            firsts = {entry: self._configs[members[0]] for entry, members in self._entries.items()}
+            order = {e: _by_number(one[setting]) for e, one in firsts.items() if setting in one}
+        elif key in ("steps", "status"):
+            found = {entry: self._found[members[0]] for entry, members in self._entries.items()}
+            order = {e: one.step if key == "steps" else status_of(one) for e, one in found.items()}
+        elif self._options.follows:  # the runs may not have logged it yet
             return
-        time.sleep(max(1, 5 * (time.monotonic() - began)))  # a login node is shared
-        began = time.monotonic()
-        for run in runs.values():
-            read_on(run)
+        else:
+            hint = several.suggestion(key, sorted(keys | settings))
+            raise ValueError(f"--sort: no run has a key or a config value named {key!r}{hint}")
+        ordered = sorted(order, key=order.__getitem__, reverse=is_reversed)
+        self._entries = {entry: self._entries[entry] for entry in [*ordered, *self._entries]}
+
+    def _blocks(self) -> Iterator[_Block]:
+        groups = [[self._found[name] for name in members] for members in self._entries.values()]
+        is_grouped = bool(self._options.group_by)
+        statuses = [_statuses(group) if is_grouped else _status(group[0]) for group in groups]
+        yield _Block([["", "runs" if is_grouped else "status", *statuses]])
+        yield _Block([["", "steps", *map(_steps, groups)]], is_numeric=True)
+        configs = [self._configs[members[0]] for members in self._entries.values()]
+        for name in [] if is_grouped else several.differing(configs):
+            title = f"config.{name}" if name in ("run", "status", "steps") else name
+            values = several.short_names([one_line(config.get(name, "-")) for config in configs])
+            yield _Block([["", one_line(title), *values]])
+        for key in self._keys:
+            lines = [(one_line(key), "", ""), ("last", "lowest", "highest")]
+            if is_grouped:
+                lines[1] = ("mean ± std", "lowest", "highest")
+            best = self._best(key)
+            for entry, group in zip(self._entries, groups, strict=True):
+                if is_grouped:
+                    first, *ends = _spread_cells(self._spread(entry, key), len(group))
+                else:
+                    first, *ends = cells(result(group[0].history, key))
+                lines.append(("*" * (entry == best) + first, ends[0], ends[1]))
+            yield _Block([list(column) for column in zip(*lines, strict=True)], is_numeric=True)
+
+    def _notes(self) -> Iterator[str]:
+        if self._options.keys and not self._keys:
+            yield f"no key matches {' or '.join(self._options.keys)}"
+        legend = ["* the best last value"] * any(map(self._best, self._keys))
+        if self._options.group_by:
+            legend.insert(0, "each run counts with its last value")
+            within = ([self._configs[name] for name in names] for names in self._entries.values())
+            if names := dict.fromkeys(n for configs in within for n in several.differing(configs)):
+                legend.append(f"within a group, runs differ in {', '.join(names)}")
+        else:
+            results = (result(f.history, key) for f in self._found.values() for key in self._keys)
+            legend += [LACKS_RANKS] * any(one and one.last_lacks_ranks for one in results)
+        if legend:
+            yield "; ".join(legend)
+        for name, found in self._found.items():
+            said = [cause.line for cause in found.outcome.causes[:1]]
+            if said or found.note:
+                status = "; ".join(filter(None, [found.outcome.status, found.note]))
+                yield ": ".join([name, status, *said])
+            if found.divergence:
+                yield f"{name}: diverged: {found.divergence.line}"
+            if found.run.skipped:
+                yield f"{name}: {found.run.skipped:,} damaged line(s) skipped"
+
+
+def _by_number(value: str) -> tuple[float, list[str | float]]:
+    """Numbers by their value, and then text."""
+    try:
+        return (float(value), []) if value.lower() != "nan" else (math.inf, [value])
+    except ValueError:
+        return math.inf, several.by_value(value)
+
+
+def _status(found: Findings) -> str:
+    return status_of(found).removeprefix("finished, ")
+
+
+def _statuses(group: Sequence[Findings]) -> str:
+    counts = Counter(found.trouble or found.outcome.status for found in group)
+    return ", ".join(f"{count} {one_line(status)}" for status, count in counts.most_common())
+
+
+def _steps(group: Sequence[Findings]) -> str:
+    steps = [found.step for found in group]
+    return " to ".join(f"{step:,}" for step in sorted({min(steps), max(steps)}))
+
+
+def _spread_cells(spread: _Spread | None, runs: int) -> tuple[str, str, str]:
+    if spread is None:
+        return "-", "-", "-"
+    text = number(spread.mean)
+    if spread.std is not None:
+        text += f" ± {number(spread.std)}"
+    if spread.runs < runs:
+        text += f" ({spread.runs} of {runs})"
+    return text, number(spread.lowest), number(spread.highest)
+
+
+def _pages(names: _Block, blocks: Sequence[_Block]) -> list[list[str]]:
+    """Blocks that do not fit on the screen continue below, beside the names again."""
+
+    def lines_of(page: list[_Block]) -> list[tuple[str, ...]]:
+        return list(zip(*(column for block in page for column in block.columns), strict=True))
+
+    pages = [[names]]
+    for block in blocks:
+        if len(pages[-1]) > 1 and width_of(lines_of([*pages[-1], block])) > screen_width():
+            pages.append([names])
+        pages[-1].append(block)
+    tables = []
+    for page in pages:
+        is_numeric = [block.is_numeric for block in page for _ in block.columns]
+        right = [place for place, numeric in enumerate(is_numeric) if numeric]
+        tables.append(table([line for line in lines_of(page) if any(line)], right))
+    return tables
+
+
+def _as_json(name: str, found: Findings, patterns: Sequence[str]) -> dict[str, Any]:
+    run = found.run
+    wanted = set(matching(run.keys, patterns or ["*"]))
+    attempts = []
+    for stored, outcome in zip(run.attempts, found.outcomes, strict=True):
+        causes = [{"line": cause.line, "detail": cause.detail} for cause in outcome.causes]
+        attempts.append(stored | {"status": outcome.status, "step": outcome.step, "causes": causes})
+    alerts = [
+        dataclasses.asdict(noted.alert)
+        | {flag: getattr(noted, flag) for flag in ("step", "is_hidden", "is_withdrawn", "is_echo")}
+        for noted in found.alerts
+    ]
+    return {
+        "name": name,
+        "directory": str(run.directory.absolute()),
+        "id": run.id,
+        "status": found.outcome.status,
+        "trouble": found.trouble,
+        "step": found.step,
+        "total_steps": found.outcome.attempt.total_steps,
+        "seconds_left": found.seconds_left,
+        "world_size": found.outcome.attempt.world_size,
+        "mesh": found.mesh,
+        "causes": attempts[found.outcomes.index(found.outcome)]["causes"],
+        "divergence": found.divergence,
+        "non_finite": found.nans,
+        "stragglers": found.stragglers,
+        "advice": found.advice,
+        "config": run.config,
+        "keys": {key: result(found.history, key) for key in found.history.keys if key in wanted},
+        "media": {
+            key: {"kind": kind, "items": items, "last_step": step}
+            for key, (kind, items, step) in media_of(run).items()
+            if key in wanted
+        },
+        "time_spent": found.spent,
+        "attempts": attempts,
+        "alerts": alerts,
+        "skipped": run.skipped,
+    }
+
+
+def _strict(value: Any) -> Any:
+    """As in the run directory, NaN and infinity become text, so that any parser takes it."""
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return codec.strict(value) if isinstance(value, float) else value

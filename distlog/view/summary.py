@@ -1,57 +1,114 @@
 """One run as text."""
 
-import itertools
 import time
 from collections.abc import Iterator, Sequence
 
-from distlog.run.keys import is_companion
-from distlog.run.reading.columns import Heads, Series
+import numpy as np
+from rich.cells import cell_len
+
+from distlog.run.keys import is_automatic, is_companion
 from distlog.run.reading.history import History
-from distlog.run.reading.run import Run, history_of
+from distlog.run.reading.run import Run
 from distlog.run.records import Media
 from distlog.sinks.formatting import clock, is_timing, number, one_line, printable, seconds
-from distlog.view.advice import most_worth_fixing
-from distlog.view.headline import main_keys
-from distlog.view.outcome import Outcome, outcome
-from distlog.view.several import flat_config
-from distlog.view.text import matching, padded, screen_width, shortened, sparkline, table
+from distlog.view.findings import Findings, Noted, coordinates
+from distlog.view.headline import Result, flat_config, main_keys, matching, result, whole
+from distlog.view.several import shortened
+from distlog.view.text import Part, screen_width, sparkline, table, width_of
 
-_MOST_ALERTS, _MOST_DETAIL_LINES, _MOST_CONFIG_LINES, _MOST_ATTEMPTS, _MOST_BEST = 10, 40, 12, 10, 6
-
-
-def summary(run: Run, patterns: Sequence[str]) -> Iterator[str]:
-    """With no `patterns`, every key is shown."""
-    history, ending = history_of(run), outcome(run)
-    yield from _heading(run, ending)
-    for place, cause in enumerate(ending.causes):
-        yield f"\n{'also' if place else 'cause'}: {one_line(cause.line)}"
-        yield from _indented(cause.detail, "events.jsonl or logs/")
-    yield from _config(run)
-    yield from _keys(run, patterns)
-    yield from _best_steps(history, patterns)
-    yield from _time_spent(run)
-    yield from _attempts(history)
-    yield from _alerts(run, ending)
+LACKS_RANKS = "~ from a row that lacks ranks"
+_MOST_ALERTS = 10
+_MOST_ATTEMPTS = 10
+_MOST_BEST = 6
+_MOST_FINDINGS = 3  # of each kind
+_MOST_DETAIL_LINES = 40
+_MOST_CONFIG_LINES = 12
 
 
-def _heading(run: Run, ending: Outcome) -> Iterator[str]:
-    yield f"{one_line(str(run.directory))}: {one_line(ending.status)}"
-    facts = [ending.progress()]
-    if ending.seconds_left is not None:
-        facts.append(f"{clock(ending.seconds_left)} left")
-    facts.append(f"{ending.attempt.world_size} rank(s)")
+def summary(found: Findings, patterns: Sequence[str], *, is_brief: bool = False) -> list[Part]:
+    """With no `patterns`, every key is shown. `is_brief` keeps only the last alerts' first lines."""
+    history = found.history
+    wanted = set(matching(found.run.keys, patterns or ["*"]))
+    timings = [key for key in history.keys if f"{key}_max_rank" in history.keys and is_timing(key)]
+    apart = {key + end for key in timings for end in ("", "_max", "_max_rank")}
+    if not patterns:  # an alert says where a watched key was at its worst, when that matters
+        apart |= {k for k in history.keys if _is_place(k, history) and is_companion(k, history.keys)}
+    keys = sorted((k for k in history.keys if k in wanted and k not in apart), key=is_automatic)
+    values = _values(history, keys)
+    times = _timings(found, [key for key in timings if key in wanted])
+    media = _media(found.run, wanted)
+    if found.run.keys and not (values or times or media):
+        values = [f"no key matches {one_line(' or '.join(patterns))}"]
+    return [
+        Part(list(_heading(found)), urgency=9),
+        Part(list(_findings(found)), urgency=8),
+        Part(_config(found), urgency=1),
+        Part(values, urgency=7),
+        Part(times, urgency=5),
+        Part(media),
+        Part(_best_steps(history, patterns), urgency=3),
+        Part(_time_spent(found), urgency=4),
+        Part(list(_attempts(found)), urgency=2),
+        Part(list(_alerts(found, is_brief)), urgency=6),
+    ]
+
+
+def status_of(found: Findings) -> str:
+    """Such as "finished, diverged"."""
+    return one_line(found.outcome.status) + ", diverged" * (found.divergence is not None)
+
+
+def cells(found: Result | None) -> tuple[str, str, str]:
+    """The last, lowest and highest."""
+    if found is None:
+        return "-", "-", "-"
+    last = "~" * found.last_lacks_ranks + number(found.last)
+    if found.lowest is None or found.highest is None:
+        return last, "-", "-"
+    return last, number(found.lowest), number(found.highest)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _heading(found: Findings) -> Iterator[str]:
+    run = found.run
+    yield "; ".join(filter(None, [f"{one_line(str(run.directory))}: {status_of(found)}", found.note]))
+    facts = [found.progress()]
+    if found.seconds_left is not None:
+        facts.append(f"{clock(found.seconds_left)} left")
+    facts.append(plural(found.outcome.attempt.world_size, "rank"))
+    if found.mesh:
+        sizes = ", ".join(f"{one_line(dim)}={size}" for dim, size in found.mesh.items())
+        facts[-1] += f" (mesh {sizes})"
     if len(run.attempts) > 1:
         facts.append(f"{len(run.attempts)} attempts")
-    history = history_of(run)
+    history = found.history
     if history.visible.any():
         facts.append(f"last row {_when(history.heads.times[history.visible].max())}")
     yield ", ".join(facts)
     if run.skipped:
-        yield f"{run.skipped:,} damaged line(s) skipped"
+        yield f"{plural(run.skipped, 'damaged line')} skipped"
 
 
 def _when(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
+
+
+def _findings(found: Findings) -> Iterator[str]:
+    """Every line before any stack, which a short screen cuts off."""
+    causes = found.outcome.causes
+    for place, cause in enumerate(causes):
+        yield f"{'also' if place else 'cause'}: {one_line(cause.line)}"
+        yield from _indented(cause.detail, "events.jsonl or logs/")
+    if found.divergence:
+        yield f"diverged: {one_line(found.divergence.line)}"
+    if nan := next((nan for nan in found.nans if not nan.is_hidden), None):
+        key = f"{nan.key!r}, " if nan.key else ""
+        yield one_line(f"first not finite: {key}at step {nan.step:,}, from {nan.who}")
+    for straggler in found.stragglers[:_MOST_FINDINGS]:
+        yield f"straggler: {one_line(straggler.line)}"
 
 
 def _indented(text: str, where: str) -> Iterator[str]:
@@ -62,119 +119,157 @@ def _indented(text: str, where: str) -> Iterator[str]:
     return (f"    {line}" for line in lines)
 
 
-def _config(run: Run) -> Iterator[str]:
+def _config(found: Findings) -> list[str]:
     lines: list[str] = []
-    for name, value in flat_config(run.config).items():
-        item = f"  {one_line(name)}={shortened(value, 60)}"
-        if lines and len(lines[-1]) + len(item) <= min(screen_width(), 100):
+    width = min(screen_width(), 100)
+    for name, value in flat_config(found.run.config).items():
+        item = f"  {one_line(name)}={_brief(value)}"
+        if lines and cell_len(lines[-1] + item) <= width:
             lines[-1] += item
         else:
             lines.append(item)
-    if lines:
-        yield "\nconfig" + " (the rest is in run.json)" * (len(lines) > _MOST_CONFIG_LINES)
-        yield from lines[:_MOST_CONFIG_LINES]
+    for attempt, changes in found.config_changes:
+        for name, (old, new) in changes.items():
+            change = f"{one_line(name)} from {_brief(old or '-')} to {_brief(new or '-')}"
+            lines.insert(_MOST_CONFIG_LINES - _MOST_FINDINGS, f"  attempt {attempt} changed {change}")
+    title = "config" + " (the rest is in run.json)" * (len(lines) > _MOST_CONFIG_LINES)
+    return [title, *lines[:_MOST_CONFIG_LINES]] if lines else []
 
 
-def _keys(run: Run, patterns: Sequence[str]) -> Iterator[str]:
-    history = history_of(run)
-    wanted = set(matching(run.keys, patterns or ["*"]))
-    timings = [key for key in history.keys if f"{key}_max_rank" in history.keys and is_timing(key)]
-    apart = {key + end for key in timings for end in ("", "_max", "_max_rank")}
-    if not patterns:  # the lowest and highest of a rank's number mean nothing
-        places = (key for key in history.keys if key.endswith(("_rank", "_step")))
-        apart |= {key for key in places if is_companion(key, history.keys)}
-    values = [_value_line(history, k) for k in history.keys if k in wanted and k not in apart]
-    yield from table(("key", "last", "lowest", "highest", ""), values)
-    times = [_timing_line(history, key) for key in timings if key in wanted]
-    yield from table(("timing", "last", "slowest", "on rank", ""), times)
-    events = (event for event in run.events if event.key in wanted)
-    order = {key: place for place, key in enumerate(run.keys)}
-    media = []
-    for key, group in itertools.groupby(
-        sorted(events, key=lambda e: order[e.key]), lambda e: e.key
-    ):
-        *earlier, last = group
-        kind = last.kind if isinstance(last, Media) else type(last).__name__.lower()
-        media.append((key, kind, f"{len(earlier) + 1:,}", f"{last.step:,}", ""))
-    yield from table(("media", "kind", "items", "last step", ""), media)
-    if run.keys and not (values or times or media):
-        yield f"\nno key matches {one_line(' or '.join(patterns))}"
+def _brief(value: str) -> str:
+    return shortened(one_line(value), 60)
 
 
-def _value_line(history: History, key: str) -> tuple[str, ...]:
-    series = history.series(key)
-    return key, *map(number, series.extremes()[:3]), sparkline(series.floats())
+def _is_place(key: str, history: History) -> bool:
+    """Whether its values are ranks or steps, whose lowest, highest and curve mean nothing."""
+    if is_companion(key, history.keys):
+        return key.endswith(("_rank", "_step"))
+    return key.endswith("_rank") and is_automatic(key)
 
 
-def _timing_line(history: History, key: str) -> tuple[str, ...]:
-    series = history.series(key)
-    slowest, rank = (
-        history.series(key + end).at(series.steps[-1:]).item() for end in ("_max", "_max_rank")
-    )
-    mean = series.floats()[-1]
-    known = (seconds(slowest), f"{rank:.0f}") if rank >= 0 else (seconds(mean), "")
-    return key, seconds(mean), *known, sparkline(series.floats())
+def _values(history: History, keys: Sequence[str]) -> list[str]:
+    lines = []
+    for key in keys:
+        last, *ends = cells(result(history, key))
+        rest = ["", "", ""] if _is_place(key, history) else [*ends, _curve(history, key)]
+        lines.append([one_line(key), last, *rest])
+    return _with_curves(["key", "last", "lowest", "highest"], lines)
 
 
-def _best_steps(history: History, patterns: Sequence[str]) -> Iterator[str]:
-    """Both ends, since only the reader knows which of them is best."""
-    keys = matching(history.keys, patterns) if patterns else main_keys([history], _MOST_BEST)
-    heads, lines = history.heads, []
+def _timings(found: Findings, keys: Sequence[str]) -> list[str]:
+    history = found.history
+    lines = []
     for key in keys:
         series = history.series(key)
-        ends = series.extremes()
+        mean = series.floats()[-1]
+        slowest = history.series(f"{key}_max").at(series.steps[-1:]).item()
+        rank = history.series(f"{key}_max_rank").at(series.steps[-1:]).item()
+        known = [seconds(mean), ""]
+        if 0 <= rank < np.inf:
+            attempt = found.attempt(history.heads.attempts.item(series.lines[-1]))
+            place = one_line(coordinates(attempt, int(rank))) if attempt else ""
+            known = [seconds(slowest), f"{rank:.0f} ({place})" if place else f"{rank:.0f}"]
+        last = "~" * (not whole(history, series)[-1]) + seconds(mean)
+        lines.append([one_line(key), last, *known, _curve(history, key)])
+    return _with_curves(["timing", "last", "slowest", "on rank"], lines)
+
+
+def _curve(history: History, key: str) -> str:
+    series = history.series(key)
+    return sparkline(series.floats()[whole(history, series)])
+
+
+def _with_curves(header: list[str], lines: list[list[str]]) -> list[str]:
+    """The last cell of each line is a sparkline. They are left out where they do not fit."""
+    if not lines:
+        return []
+    legend = [LACKS_RANKS] * any(line[1].startswith("~") for line in lines)
+    lines = [[*header, ""], *lines]
+    if width_of(lines) > screen_width():
+        lines = [line[:-1] for line in lines]
+    return table(lines, right=(1, 2, 3)) + legend
+
+
+def media_of(run: Run) -> dict[str, tuple[str, int, int]]:
+    """For each key of an event: its kind, the number of items, and the last step."""
+    found: dict[str, tuple[str, int, int]] = {}
+    for event in run.events:
+        kind = event.kind if isinstance(event, Media) else type(event).__name__.lower()
+        earlier = found[event.key][1] if event.key in found else 0
+        found[event.key] = kind, earlier + 1, event.step
+    return {key: found[key] for key in run.keys if key in found}
+
+
+def _media(run: Run, wanted: set[str]) -> list[str]:
+    lines = [
+        (one_line(key), kind, f"{items:,}", f"{step:,}")
+        for key, (kind, items, step) in media_of(run).items()
+        if key in wanted
+    ]
+    return table([("media", "kind", "items", "last step"), *lines], right=(2, 3)) if lines else []
+
+
+def _best_steps(history: History, patterns: Sequence[str]) -> list[str]:
+    """Both ends, since only the reader knows for sure which of them is best."""
+    lines = []
+    for key in main_keys([history], _MOST_BEST, patterns):
+        ends = result(history, key)
+        if not ends or ends.lowest is None or ends.highest is None or _is_place(key, history):
+            continue
         if ends.lowest < ends.highest:
-            lowest = f"{number(ends.lowest)} at {_step_of(series, ends.lowest_step, heads)}"
-            highest = f"{number(ends.highest)} at {_step_of(series, ends.highest_step, heads)}"
-            lines.append((f"{one_line(key)}:", f"lowest {lowest}, highest {highest}"))
-    if lines:
-        yield "\nbest steps"
-        width = max(len(label) for label, _ in lines)
-        yield from (f"  {padded(label, width)} {text}" for label, text in lines)
+            lowest = f"lowest {number(ends.lowest)} at step {ends.lowest_step:,}"
+            highest = f"highest {number(ends.highest)} at step {ends.highest_step:,}"
+            lines.append((f"  {one_line(key)}:", f"{lowest}, {highest}"))
+    return ["best steps", *table(lines)] if lines else []
 
 
-def _step_of(series: Series, step: int, heads: Heads) -> str:
-    """A row that lacks ranks, as after one is lost, may be best only because it is noisier."""
-    line = series.lines[series.steps.searchsorted(step)]
-    # A resumed job may have fewer ranks, so only rows of the same attempt are compared.
-    alike = series.lines[heads.attempts[series.lines] == heads.attempts[line]]
-    ranks, most = heads.ranks[line], heads.ranks[alike].max()
-    return f"step {step:,}" + (f" (only {ranks:,} of {most:,} ranks)" if ranks < most else "")
+def _time_spent(found: Findings) -> list[str]:
+    total = sum(found.spent.values())
+    lines = [
+        (one_line(name), seconds(value), f"{value / total:.1%}")
+        for name, value in found.spent.items()
+        if value > total / 1000
+    ]
+    if not lines:
+        return []
+    advice = [f"most worth fixing: {one_line(found.advice)}"] if found.advice else []
+    return table([("where the time went", seconds(total), ""), *lines], right=(1, 2)) + advice
 
 
-def _time_spent(run: Run) -> Iterator[str]:
-    spent = run.time_spent
-    whole = sum(spent.values())
-    parts = [(name, value) for name, value in spent.items() if value > whole / 1000]
-    lines = [(name, seconds(value), f"{value / whole:.1%}", "") for name, value in parts]
-    yield from table(("where the time went", seconds(whole), "", ""), lines)
-    if advice := most_worth_fixing(run, spent):
-        yield f"most worth fixing: {one_line(advice)}"
-
-
-def _attempts(history: History) -> Iterator[str]:
-    hidden = len(history.attempts) - _MOST_ATTEMPTS
-    yield "\nattempts" + (f" ({hidden:,} earlier ones are in run.json)" if hidden > 0 else "")
-    for attempt in history.attempts[-_MOST_ATTEMPTS:]:
+def _attempts(found: Findings) -> Iterator[str]:
+    history = found.history
+    left_out = len(history.attempts) - _MOST_ATTEMPTS
+    yield "attempts" + (f" ({left_out:,} earlier ones are in run.json)" if left_out > 0 else "")
+    for outcome in found.outcomes[-_MOST_ATTEMPTS:]:
+        attempt = outcome.attempt
         length = seconds(history.end(attempt) - attempt.started)
         yield (
-            f"  {attempt.attempt}: {one_line(attempt.status)}, {history.steps_text(attempt)}, "
-            f"{attempt.world_size} rank(s), {length} from {_when(attempt.started)}"
+            f"  {attempt.attempt}: {one_line(outcome.status)}, {history.steps_text(attempt)}, "
+            f"{plural(attempt.world_size, 'rank')}, {length} from {_when(attempt.started)}"
         )
+        if outcome.causes and outcome is not found.outcome:
+            yield f"     {one_line(outcome.causes[0].line)}"
 
 
-def _alerts(run: Run, ending: Outcome) -> Iterator[str]:
-    if not run.alerts:
+def _alerts(found: Findings, is_brief: bool) -> Iterator[str]:
+    if not found.alerts:
         return
-    hidden = len(run.alerts) - _MOST_ALERTS
-    yield "\nalerts" + (f" ({hidden:,} earlier ones are in events.jsonl)" if hidden > 0 else "")
-    shown = [cause.alert for cause in ending.causes if cause.alert]
-    if shown and shown[0].kind == "lost":  # then the other ranks' tracebacks are only its echo
-        shown += [one for one in history_of(run).alerts_of(ending.attempt) if one.kind == "crash"]
-    for alert in run.alerts[-_MOST_ALERTS:]:
+    most = _MOST_FINDINGS if is_brief else _MOST_ALERTS
+    left_out = len(found.alerts) - most
+    yield "alerts" + (f" ({left_out:,} earlier ones are in events.jsonl)" if left_out > 0 else "")
+    causes = [cause.alert for cause in found.outcome.causes]
+    for noted in found.alerts[-most:]:
+        alert = noted.alert
         first, _, rest = alert.message.rstrip().partition("\n")
-        yield printable(
-            f"{_when(alert.time)}, step {alert.step:,}, {one_line(alert.kind)}: {first}"
-        )
-        if alert not in shown:
+        when = time.strftime("%H:%M:%S", time.localtime(alert.time)) if is_brief else _when(alert.time)
+        # The advice that goes with a lost rank is a guess, which its stack or its return ends.
+        text = noted.line if is_brief or alert.kind == "lost" else first
+        yield one_line(f"  {when}, step {noted.step:,}, {alert.kind}{_fate(noted)}: {text}")
+        if not (is_brief or noted.is_echo or alert in causes):
             yield from _indented(rest, "events.jsonl")
+
+
+def _fate(noted: Noted) -> str:
+    if noted.is_withdrawn:
+        return " (withdrawn)"
+    return f" (attempt {noted.alert.attempt}, since trained again)" if noted.is_hidden else ""

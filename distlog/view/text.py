@@ -1,60 +1,98 @@
-"""Tables, sparklines and key patterns for the terminal."""
+"""Laying text out for a terminal: tables, sparklines, and fitting a screen. Widths are in cells."""
 
-import fnmatch
+import io
 import math
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 from distlog.run.reading.columns import Floats
-from distlog.sinks.formatting import one_line
 
 _SPARK_WIDTH = 20
+_ENDLESS = 10**6  # the width of a pipe or a file
+_FIRST_HELPING = 8  # lines for each part of a screen, before any part gets more
 
 
-def matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    return [k for k in keys if any(k == p or fnmatch.fnmatchcase(k, p) for p in patterns)]
+class Part(NamedTuple):
+    """A paragraph. On a screen that is too short, those with a low `urgency` are cut first."""
+
+    lines: list[str]
+    urgency: int = 0
 
 
 def screen_width() -> int:
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else _ENDLESS
 
 
-def padded(text: str, width: int, *, right: bool = False) -> str:
-    space = " " * (width - cell_len(text))
-    return space + text if right else text + space
+def table(lines: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """The columns at the places in `right` are aligned there. What does not fit is folded."""
+    columns = (
+        Column(justify="right" if place in right else "left", overflow="fold")
+        for place in range(len(lines[0]))
+    )
+    grid = Table.grid(*columns, padding=(0, 2, 0, 0))
+    for line in lines:
+        grid.add_row(*map(Text, line))  # as Text, brackets in a key are not markup
+    output = io.StringIO()
+    Console(file=output, width=screen_width(), height=1, color_system=None).print(grid)
+    return [line.rstrip() for line in output.getvalue().split("\n")[:-1]]
 
 
-def shortened(text: str, most: int) -> str:
-    """On one line. The middle goes, since paths and names tend to differ at their ends."""
-    text = one_line(text)
-    return text if len(text) <= most else f"{text[: most // 2 - 3]}...{text[-(most // 2) :]}"
-
-
-def table(header: tuple[str, ...], lines: Sequence[tuple[str, ...]]) -> Iterator[str]:
-    """Each line is a name, numbers, and a last cell that is dropped where it does not fit."""
-    if not lines:
-        return
-    named = [(one_line(key), *rest) for key, *rest in (header, *lines)]
-    width, columns = min(max(20, *(cell_len(line[0]) for line in named)), 48), screen_width()
-    yield ""
-    for key, *numbers, spark in named:
-        line = padded(key, width) + "".join(f" {n:>10}" for n in numbers)
-        yield (f"{line}  {spark}" if cell_len(line) + 2 + len(spark) <= columns else line).rstrip()
+def width_of(lines: Sequence[Sequence[str]]) -> int:
+    """Of their table, if nothing is folded."""
+    return sum(max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)) - 2
 
 
 def sparkline(values: Floats) -> str:
     """Means of equal stretches of `values`, with `!` where one is not finite."""
     glyphs = "▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else "_.-:=+*#"
     count = min(len(values), _SPARK_WIDTH)
+    if not count:
+        return ""
     edges = len(values) * np.arange(count + 1) // count
     sizes = np.diff(edges)
     with np.errstate(invalid="ignore"):  # halved, so that the widest range does not overflow
         means = np.add.reduceat(values / np.repeat(2 * sizes, sizes), edges[:-1]).tolist()
     finite = [mean for mean in means if math.isfinite(mean)]
-    low, high = min(finite, default=0), max(finite, default=0)
+    low = min(finite, default=0)
+    high = max(finite, default=0)
     span = high - low if high - low > 1e-12 * abs(high) else math.inf
     return "".join(glyphs[round((m - low) / span * 7)] if math.isfinite(m) else "!" for m in means)
+
+
+def joined(parts: Sequence[Part]) -> str:
+    return "\n\n".join("\n".join(part.lines) for part in parts if part.lines)
+
+
+def fitted(parts: Sequence[Part], columns: int, rows: int) -> str:
+    """As much as the screen holds without scrolling, with a line left for the cursor."""
+    by_urgency = sorted(range(len(parts)), key=lambda place: -parts[place].urgency)
+    taken = [0] * len(parts)
+    left = rows  # the first part has no blank line before it, which leaves that one
+    for most in (_FIRST_HELPING, rows):
+        for place in by_urgency:
+            size = len(parts[place].lines)
+            blank = 0 if taken[place] else 1
+            wanted = min(size, most, taken[place] + left - blank)
+            if wanted > taken[place] and wanted >= min(size, 3):
+                left -= wanted - taken[place] + blank
+                taken[place] = wanted
+    shown = []
+    for part, count in zip(parts, taken, strict=True):
+        lines = part.lines[:count]
+        if 0 < count < len(part.lines):
+            lines[-1] = f"... {len(part.lines) - count + 1:,} more lines"
+        shown.append(Part([_cropped(line, columns) for line in lines]))
+    return joined(shown)
+
+
+def _cropped(line: str, columns: int) -> str:
+    line = line.expandtabs()
+    return line if cell_len(line) <= columns else set_cell_size(line, max(columns - 3, 0)) + "..."
