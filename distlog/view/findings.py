@@ -7,6 +7,7 @@ and whether a resume went back over it.
 
 import functools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -102,6 +103,9 @@ class Findings:
         self.history = history_of(run)
         self._attempts = {attempt.attempt: attempt for attempt in self.history.attempts}
 
+    def attempt(self, number: int) -> Attempt | None:
+        return self._attempts.get(number)
+
     @functools.cached_property
     def outcomes(self) -> list[Outcome]:
         return [outcome_of(self.run, attempt) for attempt in self.history.attempts]
@@ -148,6 +152,14 @@ class Findings:
         if not own.any() or not (steps := self.step - heads.steps[own.argmax()]):
             return None
         return max(attempt.total_steps - self.step, 0) * float(np.ptp(heads.times[own]) / steps)
+
+    @functools.cached_property
+    def mesh(self) -> dict[str, int]:
+        """The size of each dimension. Empty for a job that gave no mesh."""
+        sizes: dict[str, int] = {}
+        for place in _places(self.outcome.attempt).values():
+            sizes |= {dim: max(at + 1, sizes.get(dim, 0)) for dim, at in place.items()}
+        return sizes
 
     @functools.cached_property
     def spent(self) -> dict[str, float]:
@@ -278,11 +290,11 @@ class Findings:
             since = noted.alert.since or noted.step
             before = values[steps_kept < since][-20:]
             if noted.alert.key == key and not noted.is_hidden and len(before):
-                usual = float(np.median(before))
-                if now - usual > max(abs(usual) / 4, 2 * (before.max() - usual)):
+                usual = statistics.median_low(before.tolist())
+                if now - usual > max(abs(usual) / 4, 2 * (float(before.max()) - usual)):
                     return _rise(key, since, usual, values[-1])
         # A loss that blows up at once is never calm for long enough to give an alert.
-        if values.min() > 0 and now > 10 * values[0]:
+        if values.min() > 0 and now / 10 > values[0]:
             return _rise(key, steps_kept.item(values.argmin()), values.min(), values[-1])
         return None
 
@@ -351,6 +363,11 @@ def _place(attempt: Attempt, rank: int) -> dict[str, int]:
     if mesh is None or not 0 <= rank < len(mesh.coordinates):
         return {}
     return dict(zip(mesh.dims, mesh.coordinates[rank] or (), strict=False))
+
+
+def _places(attempt: Attempt) -> dict[int, dict[str, int]]:
+    mesh: Any = getattr(attempt, "mesh", None)
+    return {rank: _place(attempt, rank) for rank in range(len(mesh.coordinates) if mesh else 0)}
 
 
 def _part(key: str) -> str:
@@ -424,7 +441,7 @@ def _episode(alert: Alert, attempt: Attempt, waits: Sequence[_Wait]) -> _Episode
 
 def _waits(history: History, attempt: Attempt) -> Iterator[_Wait]:
     """What the writer's rule says of each of an attempt's windows in ranks.jsonl."""
-    stages = {rank: stage(attempt, rank) for rank in range(min(attempt.world_size, 2**17))}
+    stages = {rank: stage(attempt, rank) for rank in _places(attempt)}
     found = {}  # of two lines for one step, the later counts
     for row in history.rank_rows(lambda key: key.startswith("time/")):
         if row.attempt == attempt.attempt and STEP_TIME in row.values:

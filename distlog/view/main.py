@@ -12,9 +12,7 @@ from distlog.sinks.formatting import one_line
 from distlog.view.demo import demo
 from distlog.view.export import export
 from distlog.view.report.command import report
-from distlog.view.show import show
-
-_RUNS = "a run directory, or a folder of them"
+from distlog.view.show import Options, show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +23,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.command == "demo":
             return demo(given.out, given.ranks)
         if given.command == "show":
-            show(given.runs, given.keys or [], follow=given.follow)
+            show(
+                given.runs,
+                Options(given.keys, given.group_by, given.sort, given.json, given.follow),
+            )
         elif given.command == "report":
             report(given.runs, given.out, given.media_mb)
         else:
@@ -57,14 +58,16 @@ def parser() -> argparse.ArgumentParser:
     job.add_argument("--ranks", type=int, default=2, metavar="N", help="default: 2")
 
     summary = command("show", "Summarise a live, finished or killed run, or compare several.")
-    summary.add_argument("runs", type=Path, nargs="+", metavar="RUN", help=_RUNS)
-    summary.add_argument("--follow", action="store_true", help="keep showing until the run ends")
+    _add_runs(summary, keys="only these keys")
     summary.add_argument(
-        "--keys", action="append", metavar="GLOB", help="only these keys, as in 'val/*'; may repeat"
+        "--sort",
+        metavar="KEY",
+        help="order the runs by a key or a config value, the best first; --sort=-KEY reverses",
     )
+    summary.add_argument("--json", action="store_true", help="print JSON, for a program")
 
     page = command("report", "Write one HTML file that shows and compares runs, offline.")
-    page.add_argument("runs", type=Path, nargs="+", metavar="RUN", help=_RUNS)
+    _add_runs(page, keys="the headline keys")
     page.add_argument(
         "--out", type=Path, default=Path("report.html"), metavar="FILE", help="default: %(default)s"
     )
@@ -85,3 +88,25 @@ def parser() -> argparse.ArgumentParser:
         help="default: under RUN/export; - prints the CSV; for MLflow, a tracking URI",
     )
     return top
+
+
+def _add_runs(command: argparse.ArgumentParser, keys: str) -> None:
+    """What `show` and `report` have in common."""
+    command.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN", help="a run directory, or a folder of them"
+    )
+    command.add_argument("--follow", action="store_true", help="keep up until the runs end")
+    command.add_argument(
+        "--keys",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help=f"{keys}, as in 'val/*'; may repeat",
+    )
+    command.add_argument(
+        "--group-by",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="runs with equal values of this config key become a mean and a spread; may repeat",
+    )

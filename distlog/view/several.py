@@ -142,7 +142,7 @@ def _differences(names: list[list[str]]) -> list[str]:
 
 
 def shortened(text: str, most: int) -> str:
-    """At most this many cells. The middle goes, since paths and names tend to differ at the ends."""
+    """At most this many cells. The middle goes, since paths tend to differ at their ends."""
     if cell_len(text) <= most:
         return text
     keep = most // 2
@@ -160,7 +160,9 @@ def group_keys(runs: Mapping[str, Run], keys: Sequence[str]) -> list[str]:
     """The config's dotted names for what `--group-by` was given: names, "a,b", or a section."""
     known = dict.fromkeys(name for run in runs.values() for name in flat_config(run.config))
     names = []
-    for key in (part for key in keys for part in ([key] if key in known else key.split(","))):
+    for key in (
+        part for given in keys for part in ([given] if given in known else given.split(","))
+    ):
         found = [name for name in known if name == key or name.startswith(f"{key}.")]
         if not found:
             raise ValueError(f"--group-by: no run's config has {key!r}{suggestion(key, known)}")

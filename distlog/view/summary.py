@@ -26,13 +26,15 @@ _MOST_CONFIG_LINES = 12
 
 
 def summary(found: Findings, patterns: Sequence[str], *, is_brief: bool = False) -> list[Part]:
-    """With no `patterns`, every key is shown. `is_brief` keeps only the last alerts' first lines."""
+    """With no `patterns`, every key is shown. `is_brief` keeps a line of the last alerts."""
     history = found.history
     wanted = set(matching(found.run.keys, patterns or ["*"]))
     timings = [key for key in history.keys if f"{key}_max_rank" in history.keys and is_timing(key)]
     apart = {key + end for key in timings for end in ("", "_max", "_max_rank")}
     if not patterns:  # an alert says where a watched key was at its worst, when that matters
-        apart |= {k for k in history.keys if _is_place(k, history) and is_companion(k, history.keys)}
+        apart |= {
+            k for k in history.keys if _is_place(k, history) and is_companion(k, history.keys)
+        }
     keys = sorted((k for k in history.keys if k in wanted and k not in apart), key=is_automatic)
     values = _values(history, keys)
     times = _timings(found, [key for key in timings if key in wanted])
@@ -74,7 +76,9 @@ def plural(count: int, noun: str) -> str:
 
 def _heading(found: Findings) -> Iterator[str]:
     run = found.run
-    yield "; ".join(filter(None, [f"{one_line(str(run.directory))}: {status_of(found)}", found.note]))
+    yield "; ".join(
+        filter(None, [f"{one_line(str(run.directory))}: {status_of(found)}", found.note])
+    )
     facts = [found.progress()]
     if found.seconds_left is not None:
         facts.append(f"{clock(found.seconds_left)} left")
@@ -97,7 +101,6 @@ def _when(moment: float) -> str:
 
 
 def _findings(found: Findings) -> Iterator[str]:
-    """Every line before any stack, which a short screen cuts off."""
     causes = found.outcome.causes
     for place, cause in enumerate(causes):
         yield f"{'also' if place else 'cause'}: {one_line(cause.line)}"
@@ -131,7 +134,9 @@ def _config(found: Findings) -> list[str]:
     for attempt, changes in found.config_changes:
         for name, (old, new) in changes.items():
             change = f"{one_line(name)} from {_brief(old or '-')} to {_brief(new or '-')}"
-            lines.insert(_MOST_CONFIG_LINES - _MOST_FINDINGS, f"  attempt {attempt} changed {change}")
+            lines.insert(
+                _MOST_CONFIG_LINES - _MOST_FINDINGS, f"  attempt {attempt} changed {change}"
+            )
     title = "config" + " (the rest is in run.json)" * (len(lines) > _MOST_CONFIG_LINES)
     return [title, *lines[:_MOST_CONFIG_LINES]] if lines else []
 
@@ -261,7 +266,9 @@ def _alerts(found: Findings, is_brief: bool) -> Iterator[str]:
     for noted in found.alerts[-most:]:
         alert = noted.alert
         first, _, rest = alert.message.rstrip().partition("\n")
-        when = time.strftime("%H:%M:%S", time.localtime(alert.time)) if is_brief else _when(alert.time)
+        when = (
+            time.strftime("%H:%M:%S", time.localtime(alert.time)) if is_brief else _when(alert.time)
+        )
         # The advice that goes with a lost rank is a guess, which its stack or its return ends.
         text = noted.line if is_brief or alert.kind == "lost" else first
         yield one_line(f"  {when}, step {noted.step:,}, {alert.kind}{_fate(noted)}: {text}")

@@ -8,19 +8,20 @@ from distlog.run.manifest import Attempt
 from distlog.run.reading.history import History
 from distlog.run.reading.run import Run, history_of
 from distlog.sinks.formatting import clock, number, seconds
-from distlog.view.advice import most_worth_fixing
-from distlog.view.outcome import causes, outcome
+from distlog.view.findings import Findings
+from distlog.view.outcome import outcome_of
 from distlog.view.several import flat_config
 
 _MOST_ALERTS, _LONGEST_TEXT = 200, 20_000
 
 
 def overview(name: str, run: Run, main: Sequence[str]) -> dict[str, Any]:
-    history, ending, spent = history_of(run), outcome(run), run.time_spent
+    found = Findings(run)
+    history, ending, spent = found.history, found.outcome, found.spent
     ranks = ending.attempt.world_size
-    facts = [ending.progress(), f"{ranks:,} rank{'s' * (ranks != 1)}"]
-    if ending.seconds_left is not None:
-        facts.append(f"{clock(ending.seconds_left)} left")
+    facts = [found.progress(), f"{ranks:,} rank{'s' * (ranks != 1)}"]
+    if found.seconds_left is not None:
+        facts.append(f"{clock(found.seconds_left)} left")
     if len(run.attempts) > 1:
         facts.append(f"{len(run.attempts)} attempts")
     if run.skipped:
@@ -32,15 +33,15 @@ def overview(name: str, run: Run, main: Sequence[str]) -> dict[str, Any]:
         "name": name,
         "directory": str(run.directory.absolute()),
         "status": ending.attempt.status,
-        "statusNote": ending.status.removeprefix(ending.attempt.status).lstrip("; "),
-        "step": ending.step,
+        "statusNote": found.note,
+        "step": found.step,
         "facts": facts,
         "duration": [sum(spent.values()), seconds(sum(spent.values()))],
         "causes": [(_cut(cause.line), _cut(cause.detail)) for cause in ending.causes],
         "config": list(flat_config(run.config).items()),
         "results": [_result(history, key) if key in history.keys else None for key in main],
         "spent": [(part, value, seconds(value)) for part, value in spent.items() if value > 0],
-        "advice": most_worth_fixing(run, spent),
+        "advice": found.advice,
         "attempts": [_attempt(run, attempt) for attempt in history.attempts],
         "restarts": [one.start_step for one in history.trained if one != history.attempts[0]],
         "alerts": [(one.step, one.kind, _cut(one.message), one.time) for one in alerts],
@@ -73,5 +74,5 @@ def _attempt(run: Run, attempt: Attempt) -> dict[str, Any]:
         "ranks": attempt.world_size,
         "started": attempt.started,
         "duration": seconds(history.end(attempt) - attempt.started),
-        "cause": next((_cut(cause.line) for cause in causes(run, attempt)), ""),
+        "cause": next((_cut(cause.line) for cause in outcome_of(run, attempt).causes), ""),
     }
