@@ -3,12 +3,62 @@
 import re
 from collections.abc import Container
 
-_AUTOMATIC = re.compile("(^|/)(time|rate|memory|system|total)/")
+STEP_TIME = "time/step"
+DATA_TIME = "time/data"
+PEAK_MEMORY = "memory/peak_mib"
+PEAK_MEMORY_RANK = "memory/peak_rank"
+TOTALS = ("total/samples", "total/tokens", "total/flops")
+
+_FIXED = re.compile(
+    r"total/(samples|tokens|flops)"
+    r"|(.+/)?(rate/(samples|tokens|mfu)|memory/(peak_mib|peak_rank|reserved_mib|alloc_retries))"
+)
+# These come with the worst rank's value and number. A phase puts its name in front.
+_BY_RANK = re.compile(r"(?P<key>(?P<phase>.+/)??(time|system)/(?P<name>.+?))(_m(ax|in)(_rank)?)?")
 _COMPANION = re.compile("(.+)_(max|min)(|_rank|_step)")
 
 
-def is_automatic(key: str) -> bool:
-    return bool(_AUTOMATIC.search(key))
+def is_automatic(key: str, keys: Container[str] | None = None) -> bool:
+    """Whether distlog measured this. `keys` are its row's or run's, and tell timers from guesses.
+
+    >>> keys = {"time/forward", "time/forward_max_rank", "time/eta", "total/loss", "total/tokens"}
+    >>> sorted(key for key in keys if is_automatic(key, keys))
+    ['time/forward', 'time/forward_max_rank', 'total/tokens']
+    >>> is_automatic("val/time/total"), is_automatic("train/time/x")
+    (True, False)
+    """
+    if _FIXED.fullmatch(key):
+        return True
+    found = _BY_RANK.fullmatch(key)
+    if found is None:
+        return False
+    if keys is None:
+        return not found["phase"] or found["name"] in ("data", "total")
+    base = found["key"]
+    is_watched = f"{base}_max_step" in keys
+    return not is_watched and (f"{base}_max_rank" in keys or f"{base}_min_rank" in keys)
+
+
+def is_timing(key: str, keys: Container[str] | None = None) -> bool:
+    """Whether this is in seconds. Without `keys`, any key in a folder `time` is taken to be."""
+    is_named_so = "/time/" in f"/{key}" and not key.endswith("_rank")
+    return is_named_so and (keys is None or is_automatic(key, keys))
+
+
+def is_position(key: str, keys: Container[str]) -> bool:
+    """Whether this is a rank's number or a step, which make no curve and have no mean."""
+    is_place = key.endswith(("_rank", "_step")) and is_companion(key, keys)
+    return is_place or f"/{key}".endswith(f"/{PEAK_MEMORY_RANK}")
+
+
+def is_watch_detail(key: str, keys: Container[str]) -> bool:
+    """Whether this is one of the three keys that come with a watched key."""
+    return is_companion(key, keys) and f"{leader(key, keys)}_max_step" in keys
+
+
+def leader(key: str, keys: Container[str]) -> str:
+    """The key that this one is a companion of, or else itself."""
+    return key[: key.rindex("_m")] if is_companion(key, keys) else key
 
 
 def is_companion(key: str, keys: Container[str]) -> bool:

@@ -2,11 +2,13 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
+from distlog.job.naming import name_coordinates
 from distlog.run.codec import FORMAT, MALFORMED, Time, inside
 
 
@@ -14,6 +16,14 @@ class Writer(msgspec.Struct):
     rank: int
     host: str
     pid: int
+
+
+class Mesh(msgspec.Struct):
+    """`coordinates` has each rank's place along `dims`, or None where that is not known."""
+
+    dims: list[str]
+    same_data: list[str]
+    coordinates: list[list[int] | None]
 
 
 class Attempt(msgspec.Struct):
@@ -29,6 +39,10 @@ class Attempt(msgspec.Struct):
     hosts: list[str] | None = None
     host_of_rank: list[int | None] | None = None
     writer: Writer | None = None
+    start_is_inferred: bool = False  # `start_step` is a guess from the first step that was logged
+    unwritten: int = 0  # records that the disk refused
+    mesh: Mesh | None = None
+    config: dict[str, Any] | None = None  # only where a later attempt has changed the run's
 
     def host(self, rank: int) -> str | None:
         hosts, places = self.hosts or [], self.host_of_rank or []
@@ -36,6 +50,20 @@ class Attempt(msgspec.Struct):
         if place is not None and 0 <= place < len(hosts):
             return hosts[place]
         return hosts[0] if len(hosts) == 1 and not places else None
+
+    def hosts_of(self, ranks: Iterable[int]) -> tuple[str, ...]:
+        """Those that are known, each once."""
+        return tuple(dict.fromkeys(filter(None, map(self.host, ranks))))
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        """Empty where the job gave no mesh."""
+        if self.mesh is None or not 0 <= rank < len(self.mesh.coordinates):
+            return {}
+        return dict(zip(self.mesh.dims, self.mesh.coordinates[rank] or (), strict=False))
+
+    def coordinates_text(self, rank: int) -> str:
+        """Such as "dp=1, tp=0"."""
+        return name_coordinates([self.coordinates(rank)])
 
 
 class _Manifest(msgspec.Struct):

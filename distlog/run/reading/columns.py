@@ -9,21 +9,25 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from distlog.run import codec
-from distlog.run.records import Row
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
+ATTACHED = -1  # in place of an attempt's number
 _BATCH_VALUES = 2**16
+_HEAD_KINDS = "qqdqqqqq"
 _KINDS = {float: "d", int: "q"}
 
 
 class Extremes(NamedTuple):
+    """`lowest` and `highest` are NaN where no whole row has a number."""
+
     last: float
     lowest: float
     highest: float
@@ -37,6 +41,10 @@ class Series(NamedTuple):
     steps: Ints
     values: NDArray[Any]
     lines: Ints  # where in `Heads` each value's row is
+    lacking: Mask  # whether that row lacks ranks
+
+    def where(self, kept: Mask | Ints) -> "Series":
+        return Series._make(field[kept] for field in self)
 
     def floats(self) -> Floats:
         if self.values.dtype == object:  # float() would raise for an integer past its range
@@ -53,29 +61,38 @@ class Series(NamedTuple):
         return np.where(is_there, np.append(self.floats(), np.nan)[places], np.nan)
 
     def extremes(self) -> Extremes:
-        """NaN is the lowest or highest only where there is nothing else."""
+        """Neither NaN nor the value of a row that lacks ranks is ever the lowest or highest."""
         floats = self.floats()
         values = floats if self.values.dtype == object else self.values
-        real = np.flatnonzero(~np.isnan(floats))
-        low, high = real[[values[real].argmin(), values[real].argmax()]] if len(real) else (0, 0)
-        last, lowest, highest = values[[-1, low, high]].tolist()
-        return Extremes(last, lowest, highest, self.steps.item(low), self.steps.item(high))
+        last = values.item(-1)
+        real = np.flatnonzero(~np.isnan(floats) & ~self.lacking)
+        if not len(real):
+            return Extremes(last, np.nan, np.nan, self.steps.item(0), self.steps.item(0))
+        low = real[values[real].argmin()]
+        high = real[values[real].argmax()]
+        steps = self.steps.item(low), self.steps.item(high)
+        return Extremes(last, values.item(low), values.item(high), *steps)
 
 
 class Heads(NamedTuple):
-    """One entry for each line. `phases` are positions in `Columns.phases`, and 0 is training."""
+    """One entry for each line."""
 
     steps: Ints
-    phases: Ints
+    counts: Ints  # how far training had got: the step, unless it was logged ahead
     times: Floats
-    attempts: Ints
+    attempts: Ints  # ATTACHED for an attached process's line
     ranks: Ints
+    phases: Ints  # places in `Columns.phases`; 0 is training
+    missing: Ints  # places in `Columns.missing`; 0 is a whole row
+    sources: Ints  # places in `Columns.sources`; 0 is the training job
 
 
 class PackedRow(NamedTuple):
     """Eight bytes for each key. `kinds` has "d" for a float and "q" for an integer."""
 
     head: codec.RowHead
+    logged_at: int
+    missing: tuple[int, ...]
     keys: tuple[str, ...]
     kinds: str
     packed: bytes
@@ -84,8 +101,14 @@ class PackedRow(NamedTuple):
 
 def parse_row(fields: dict[str, Any]) -> PackedRow:
     """Like `codec.parse_row`, but with no Python loop over a row of ordinary numbers."""
-    head, huge = codec.row_head(fields), {}
+    head = codec.row_head(fields)
+    logged_at = head.step
+    missing: tuple[int, ...] = ()
+    if "_missing" in fields or "_logged_at" in fields:
+        missing = msgspec.convert(fields.pop("_missing", ()), tuple[codec.Int64, ...])
+        logged_at = msgspec.convert(fields.pop("_logged_at", head.step), codec.Int64)
     del fields["_phase"]
+    huge = {}
     try:
         kinds, packed = _pack(fields)
     except (KeyError, struct.error):
@@ -97,7 +120,7 @@ def parse_row(fields: dict[str, Any]) -> PackedRow:
         }
         fields = {key: value for key, value in given.items() if key not in huge}
         kinds, packed = _pack(fields)
-    return PackedRow(head, tuple(fields), kinds, packed, huge)
+    return PackedRow(head, logged_at, missing, tuple(fields), kinds, packed, huge)
 
 
 def _pack(fields: dict[str, Any]) -> tuple[str, bytes]:
@@ -122,33 +145,49 @@ class Columns:
     """Every line that was read, hidden ones too."""
 
     def __init__(self) -> None:
+        self.heads = Heads._make(np.empty(0, kind) for kind in _HEAD_KINDS)
+        # Each of these numbers the distinct values of one field of the heads.
         self.phases: dict[str | None, int] = {None: 0}
-        self.heads = Heads(*(np.empty(0, kind) for kind in "qqdqq"))
+        self.missing: dict[tuple[int, ...], int] = {(): 0}
+        self.sources: dict[str | None, int] = {None: 0}
         self._parts: dict[str, dict[str, _Part]] = {}  # by key and kind
 
     def names(self) -> Collection[str]:
         return self._parts.keys()
 
-    def extend(self, rows: Iterable[PackedRow]) -> None:
-        heads: list[array[Any]] = [array(kind) for kind in "qqdqq"]
-        steps, phases, times, attempts, ranks = heads
+    def extend(self, rows: Iterable[PackedRow], source: str | None = None) -> None:
+        """`source` is the name of the attached process that wrote the rows."""
+        heads: list[array[Any]] = [array(kind) for kind in _HEAD_KINDS]
+        steps, counts, times, attempts, ranks, phases, missing, sources = heads
         batch: list[PackedRow] = []
-        first_line, held = len(self.heads.steps), 0
+        first_line = len(self.heads.steps)
+        held = 0
         for row in rows:
-            steps.append(row.head.step)
-            phases.append(self.phases.setdefault(row.head.phase, len(self.phases)))
-            times.append(row.head.time)
-            attempts.append(row.head.attempt)
-            ranks.append(row.head.ranks)
+            head = row.head
+            steps.append(head.step)
+            counts.append(min(head.step, row.logged_at))
+            times.append(head.time)
+            attempts.append(head.attempt if source is None else ATTACHED)
+            ranks.append(head.ranks)
+            phases.append(self.phases.setdefault(head.phase, len(self.phases)))
+            missing.append(self.missing.setdefault(row.missing, len(self.missing)))
+            sources.append(self.sources.setdefault(source, len(self.sources)))
             if batch and row.keys == batch[-1].keys:
                 row = row._replace(keys=batch[-1].keys)  # frees this row's copy of them
             batch.append(row)
             held += len(row.keys)
             if held > _BATCH_VALUES:
                 self._store(batch, first_line)
-                first_line, batch, held = first_line + len(batch), [], 0
-        self._store(batch, first_line)
-        self.heads = Heads._make(map(np.concatenate, zip(self.heads, heads, strict=True)))
+                first_line += len(batch)
+                batch = []
+                held = 0
+        if steps:
+            self._store(batch, first_line)
+            self.heads = Heads._make(map(np.concatenate, zip(self.heads, heads, strict=True)))
+
+    def mark(self, lines: Mask, missing: tuple[int, ...]) -> None:
+        """Note that these lines lack the ranks in `missing`."""
+        self.heads.missing[lines] = self.missing.setdefault(missing, len(self.missing))
 
     def _part(self, key: str, kind: str) -> _Part:
         parts = self._parts.setdefault(key, {})
@@ -180,39 +219,28 @@ class Columns:
                 self._part(key, "O").lines.append(line)
                 self._part(key, "O").values.append(value)
 
-    def is_in(self, key: str, chosen: Mask) -> bool:
-        return any(chosen[np.array(part.lines)].any() for part in self._parts[key].values())
+    def lines_with(self, key: str) -> Ints:
+        """In no particular order."""
+        parts = self._parts.get(key, {}).values()
+        return np.concatenate([np.empty(0, np.int64), *(np.array(part.lines) for part in parts)])
 
-    def series(self, key: str, chosen: Mask) -> Series:
-        """The key's values in the `chosen` lines. Of two at one step, the later line counts."""
+    def series(self, key: str, kept: Mask) -> Series:
+        """The values of `lines_with(key)[kept]`. Of two at one step, the later counts."""
         parts = self._parts.get(key) or {"d": _Part(array("I"), [])}
         kind = next(iter(parts)) if len(parts) == 1 else "O"
-        lines = np.concatenate([np.array(part.lines, np.int64) for part in parts.values()])
         values = np.concatenate([np.array(part.values, kind) for part in parts.values()])
-        steps, kept = self.heads.steps[lines], chosen[lines]
-        if kept.all() and (steps[1:] > steps[:-1]).all():
-            return Series(steps, values, lines)
-        order = np.lexsort((lines, steps))
-        order = order[kept[order]]
-        is_last = np.append(steps[order[1:]] != steps[order[:-1]], True)
-        order = order[is_last[: len(order)]]
-        return Series(steps[order], values[order], lines[order])
+        lines = self.lines_with(key)
+        found = Series(self.heads.steps[lines], values, lines, self.heads.missing[lines] > 0)
+        if not kept.all():
+            found = found.where(kept)
+        if (found.steps[1:] > found.steps[:-1]).all():
+            return found
+        found = found.where(np.argsort(found.lines))
+        found = found.where(np.lexsort((self._when_written(found.lines), found.steps)))
+        return found.where(np.append(found.steps[1:] != found.steps[:-1], True))
 
-    def rows(self, chosen: Mask) -> list[Row]:
-        """The `chosen` lines as one row for each step and phase, in step order."""
-        by_line: list[dict[str, float]] = [{} for _ in chosen]
-        for key, parts in self._parts.items():
-            for line, value in (
-                pair for part in parts.values() for pair in zip(*part, strict=True)
-            ):
-                by_line[line][key] = value
-        names = list(self.phases)
-        merged: dict[tuple[int, int], Row] = {}
-        heads: list[list[Any]] = [field[chosen].tolist() for field in self.heads]
-        for line, step, phase, time, attempt, ranks in zip(
-            np.flatnonzero(chosen), *heads, strict=True
-        ):
-            earlier = merged.get((step, phase))
-            values = {**earlier.values, **by_line[line]} if earlier else by_line[line]
-            merged[step, phase] = Row(step, values, names[phase], time, attempt, ranks)
-        return sorted(merged.values(), key=lambda row: (row.step, row.phase is not None))
+    def _when_written(self, lines: Ints) -> Floats:
+        """Only clocks can order different processes' lines, but the job's own keep their order."""
+        times = self.heads.times[lines]
+        is_own = self.heads.sources[lines] == 0
+        return np.where(is_own, np.maximum.accumulate(times * is_own), times)

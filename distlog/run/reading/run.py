@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +11,12 @@ import numpy as np
 
 from distlog.run import codec, lock, manifest
 from distlog.run.keys import natural_key
+from distlog.run.reading.alerts import mark_old_rows
 from distlog.run.reading.columns import Columns, parse_row
-from distlog.run.reading.history import History
-from distlog.run.reading.lines import Lines
-from distlog.run.reading.ranks import RankFile
+from distlog.run.reading.files import Lines, Logged, RankFile, Source, find_attached
+from distlog.run.reading.history import History, Item
 from distlog.run.reading.time_spent import time_spent
-from distlog.run.records import Alert, Histogram, Media, Row, Table, Text
+from distlog.run.records import Alert, Media, Row
 
 if TYPE_CHECKING:
     import pandas
@@ -30,20 +31,24 @@ class Run:
         keys: The keys of rows and events, sorted, with numbers in them by their value.
         config: The latest configuration, with secrets masked.
         attempts: run.json's entry for each attempt.
-        status: "running", "finished", "crashed", "interrupted", "terminated" or "killed".
+        status: "running", "finished", "crashed", "interrupted", "terminated" or "killed";
+            or "waiting", where only attached processes have written so far.
         skipped: How many whole lines could not be read.
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.directory = Path(directory).expanduser()
-        manifest.load(self.directory)  # before reading files that may be something else's
+        _describe(self.directory)  # before reading files that may be something else's
         self._start_over()
         self._read_on()
 
     @functools.cached_property
     def rows(self) -> list[Row]:
-        """One `Row` per step and phase, in step order. They are built on first use."""
-        return self._columns.rows(self._history.visible)
+        """One `Row` per step and phase, in step order. They are built on first use.
+
+        Values that lack ranks have a row of their own, which says so in `missing`.
+        """
+        return self._history.rows()
 
     @property
     def time_spent(self) -> dict[str, float]:
@@ -91,7 +96,7 @@ class Run:
             raise ImportError("to_pandas() needs pandas: pip install pandas") from None
         columns = {}
         for key in self._history.keys:
-            steps, values, _ = self._history.series(key)
+            steps, values, *_ = self._history.series(key)
             if values.dtype == object or values.dtype == np.int64:
                 is_huge = any(type(v) is int and abs(v) > 2**53 for v in values.tolist())
                 is_mixed = values.dtype == object
@@ -113,40 +118,71 @@ class Run:
             self._history = History(self._columns, attempts)
 
     def _start_over(self) -> None:
-        self._metrics = Lines(self.directory, "metrics.jsonl")
-        self._event_lines = Lines(self.directory, "events.jsonl")
+        self._job = Source(self.directory)
+        self._attached: dict[str, Source] = {}
         self._columns = Columns()
-        self._all_events: list[tuple[int, codec.Event]] = []
+        self._logged: list[Logged] = []
+
+    def _files(self) -> list[Lines]:
+        sources = self._job, *self._attached.values()
+        return [lines for source in sources for lines in (source.metrics, source.events)]
 
     def _read_on(self) -> None:
-        if self._metrics.has_shrunk() or self._event_lines.has_shrunk():
+        if any(lines.has_shrunk() for lines in self._files()):
             self._start_over()
         was_held = lock.is_held(self.directory)
         rank_file = RankFile(self.directory)
-        self._columns.extend(self._metrics.read(parse_row))
-        self._all_events += self._event_lines.read(self._parse_event)
-        self.skipped: int = self._metrics.skipped + self._event_lines.skipped
+        find_attached(self.directory, self._attached)
+        for source in self._job, *self._attached.values():
+            self._columns.extend(source.metrics.read(parse_row), source.name)
+            self._logged += source.new_events()
+        self.skipped: int = sum(lines.skipped for lines in self._files())
         # Read last, so that on a live run it knows the attempt of every line above.
-        described = manifest.load(self.directory)
+        described = _describe(self.directory)
         self.id: str = described["id"]
         self.name: str = described["name"]
         self.config: dict[str, Any] = described["config"]
         self.attempts: list[dict[str, Any]] = described["attempts"]
         self.status: str = self.attempts[-1]["status"]
-        if self.status == "running" and not was_held and not lock.is_held(self.directory):
-            self.status = "killed"
+        self._look_back(rank_file)
+        last = self._history.attempts[-1]
+        if self.status == "running" and not was_held and not self._is_alive(last):
+            self.status = last.status = "killed"
 
+    def _look_back(self, rank_file: RankFile | None) -> None:
+        """Work out what counts, of all the lines that have been read."""
         attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
         attempts[-1].status = self.status
-        self._history = History(self._columns, attempts, self._all_events, rank_file)
+        mark_old_rows(self._logged, attempts, self._columns)
+        self._history = History(self._columns, attempts, self._logged, rank_file)
         self.__dict__.pop("rows", None)
-        self.alerts: list[Alert] = [one for _, one in self._all_events if isinstance(one, Alert)]
-        self.events: list[Media | Text | Table | Histogram] = self._history.visible_events()
+        self.alerts: list[Alert] = self._history.alerts
+        visible = (logged.event for logged in self._history.visible_events())
+        self.events: list[Item] = [event for event in visible if isinstance(event, Item)]
         keys = {*self._history.keys, *(event.key for event in self.events)}
         self.keys: list[str] = sorted(keys, key=natural_key)
 
-    def _parse_event(self, fields: dict[str, Any]) -> tuple[int, codec.Event]:
-        return codec.typed(fields["attempt"], int), codec.parse_event(fields, self.directory)
+    def _is_alive(self, attempt: manifest.Attempt) -> bool:
+        if lock.is_held(self.directory):
+            return True
+        # Some file systems' locks do not reach other hosts.
+        is_far = attempt.writer is not None and attempt.writer.host != socket.gethostname()
+        return is_far and lock.has_pulse(self.directory, self._history.end(attempt))
+
+
+def _describe(directory: Path) -> dict[str, Any]:
+    """run.json, or a stand-in where processes have attached before the job has started."""
+    try:
+        return manifest.load(directory)
+    except FileNotFoundError:
+        attached: dict[str, Source] = {}
+        find_attached(directory, attached)
+        if not attached:
+            raise
+    first = manifest.load(next(iter(attached.values())).directory)
+    attempt = {"attempt": 0, "status": "waiting", "start_step": 0, "total_steps": None}
+    attempt |= {"world_size": 1, "started": first["attempts"][0].get("started", 0.0)}
+    return {"id": first["id"], "name": "main", "config": {}, "attempts": [attempt]}
 
 
 def read(directory: str | os.PathLike[str]) -> Run:

@@ -10,7 +10,7 @@ _LONGEST = 1e12  # seconds; a caller's own key with a timing's name may hold any
 
 
 def time_spent(history: History) -> dict[str, float]:
-    phases = [f"phase/{name}" for name in history.columns.phases if name is not None]
+    phases = [f"phase/{name}" for name in _own_phases(history)]
     spent = dict.fromkeys(["training", "data", *phases, "repeated", "down", "other"], 0.0)
     for attempt in history.attempts:
         left = history.end(attempt) - attempt.started
@@ -26,6 +26,11 @@ def time_spent(history: History) -> dict[str, float]:
     return _within(whole, spent)  # attempts overlap if their hosts' clocks disagree
 
 
+def _own_phases(history: History) -> dict[str, int]:
+    own = set(np.unique(history.heads.phases[history.own]).tolist())
+    return {name: place for name, place in history.columns.phases.items() if name and place in own}
+
+
 def _within(limit: float, parts: dict[str, float]) -> dict[str, float]:
     total = sum(parts.values())
     share = max(limit, 0) / total if total > max(limit, 0) else 1.0
@@ -33,7 +38,7 @@ def _within(limit: float, parts: dict[str, float]) -> dict[str, float]:
 
 
 def _series(history: History, attempt: Attempt, key: str, phase: int) -> Series:
-    return history.columns.series(key, history.lines_of(attempt) & (history.heads.phases == phase))
+    return history.series_in(key, history.lines_of(attempt) & (history.heads.phases == phase))
 
 
 def _plausible(seconds: Floats) -> Floats:
@@ -41,12 +46,14 @@ def _plausible(seconds: Floats) -> Floats:
 
 
 def _training(history: History, attempt: Attempt) -> dict[str, float]:
-    ends = history.trained_steps(attempt)
+    # Points may lie between the windows' steps, and have no times.
+    ends = _series(history, attempt, "time/step", 0).steps
+    ends = ends[ends > history.start(attempt)]
 
     def per_step(key: str) -> Floats:
         return _plausible(_series(history, attempt, key, 0).at(ends))
 
-    counts = np.diff(ends, prepend=attempt.start_step)
+    counts = np.diff(ends, prepend=history.start(attempt))
     again = np.clip(ends - history.limit(attempt.attempt), 0, counts)
     step = per_step("time/step")
     data = np.minimum(per_step("time/data"), step)
@@ -59,11 +66,10 @@ def _training(history: History, attempt: Attempt) -> dict[str, float]:
 
 def _phases(history: History, attempt: Attempt) -> dict[str, float]:
     parts = {"repeated": 0.0}
-    for name, phase in history.columns.phases.items():
-        if name is not None:
-            series = _series(history, attempt, f"{name}/time/total", phase)
-            seconds = _plausible(series.floats())
-            is_hidden = series.steps > history.limit(attempt.attempt)
-            parts[f"phase/{name}"] = float(seconds[~is_hidden].sum())
-            parts["repeated"] += float(seconds[is_hidden].sum())
+    for name, phase in _own_phases(history).items():
+        series = _series(history, attempt, f"{name}/time/total", phase)
+        seconds = _plausible(series.floats())
+        is_hidden = history.heads.counts[series.lines] > history.limit(attempt.attempt)
+        parts[f"phase/{name}"] = float(seconds[~is_hidden].sum())
+        parts["repeated"] += float(seconds[is_hidden].sum())
     return parts

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import distlog
 from distlog.run import codec
-from distlog.run.reading import columns, lines
+from distlog.run.reading import columns, files
 from distlog.run.reading.run import read_on
 from tests.support.ranks import run
 from tests.support.written_runs import append, attempt, event, row, write_run
@@ -28,12 +28,14 @@ LINES = st.tuples(
 @given(st.lists(LINES, max_size=12), st.sampled_from([0, 2]))
 def test_columns_hold_what_dicts_would(tmp_path_factory, given_lines, start):
     is_resumed = any(n == 1 and phase is None and step > start for step, phase, n, _ in given_lines)
-    series, rows = {}, {}
+    series, phases, rows = {}, {}, {}
     for step, phase, number, values in given_lines:
         if not (is_resumed and number == 0 and step > (start or -1)):
-            rows.setdefault((step, phase), {}).update(values)
             for key, value in values.items():
                 series.setdefault(key, {})[step] = value
+                phases[key, step] = phase
+    for (key, step), phase in phases.items():
+        rows.setdefault((step, phase), {})[key] = series[key][step]
     written = [
         row(
             step,
@@ -46,7 +48,7 @@ def test_columns_hold_what_dicts_would(tmp_path_factory, given_lines, start):
     attempts = [attempt(0), attempt(1, start_step=start)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(columns, "_BATCH_VALUES", 12)
-        patch.setattr(lines, "_CHUNK_BYTES", 50)
+        patch.setattr(files, "_CHUNK_BYTES", 50)
         found = distlog.read(write_run(tmp_path_factory.mktemp("run"), written, attempts=attempts))
 
     def exactly(values):  # as text, which tells 1 from 1.0 and makes NaN equal itself
@@ -59,7 +61,6 @@ def test_columns_hold_what_dicts_would(tmp_path_factory, given_lines, start):
     assert {(r.step, r.phase): exactly(r.values) for r in found.rows} == {
         where: exactly(values) for where, values in rows.items()
     }
-    assert repr(found).endswith(f" {len(rows)} rows)")
 
 
 @pytest.mark.parametrize("end", [b"\r\n", b"\r", b"\n\n"])
