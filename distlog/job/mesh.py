@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
+import torch
 import torch.distributed as dist
 
 from distlog.job.checks import plain_text, whole_number
@@ -92,6 +93,11 @@ def place_of(mesh: "Mesh | None", same_data: SameData | None) -> Place | None:
 
 def is_device_mesh(value: object) -> bool:
     return dist.is_available() and isinstance(value, dist.device_mesh.DeviceMesh)
+
+
+def ranks_of(mesh: "DeviceMesh") -> set[int]:
+    with torch.device("cpu"):  # a newer mesh builds this tensor when asked, on the default device
+        return set(mesh.mesh.flatten().tolist())
 
 
 def _chosen_names(same_data: object) -> tuple[str, ...] | None:
@@ -180,14 +186,24 @@ def visible_copies() -> tuple[str, tuple[int, ...]] | None:
 
     Local, but it looks through the heap, which takes tens of milliseconds: call it once.
     """
-    if not has_process_group() or dist.get_world_size() == 1:
-        return None
-    # This is only for advice, so an object that is half built or half destroyed is no error.
-    with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):
-        for name, group in _model_groups():
-            if len(ranks := dist.get_process_group_ranks(group)) > 1:
-                return name, tuple(ranks)
-    return None
+    return next(iter(_visible_dims().items()), None)
+
+
+def visible_stage() -> tuple[int, ...]:
+    """Stands in for `Place.stage` in a job that gave no mesh. It costs as `visible_copies` does."""
+    pipelines = [ranks for dim, ranks in _visible_dims().items() if dim.lower() in PIPELINE_DIMS]
+    return tuple(ranks.index(dist.get_rank()) for ranks in pipelines[:1])
+
+
+def _visible_dims() -> dict[str, tuple[int, ...]]:
+    found: dict[str, tuple[int, ...]] = {}
+    if has_process_group() and dist.get_world_size() > 1:
+        # An object that is half built or half destroyed is no error: there is just less to see.
+        with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):
+            for dim, group in _model_groups():
+                if len(ranks := dist.get_process_group_ranks(group)) > 1:
+                    found.setdefault(dim, tuple(ranks))
+    return found
 
 
 def _model_groups() -> Iterator[tuple[str, Any]]:
@@ -195,11 +211,11 @@ def _model_groups() -> Iterator[tuple[str, Any]]:
         if name := _MODEL_GROUPS.get(group.group_desc.lower()):
             yield name, group
     # A dimension that spans the job uses the default group, so only its owner can tell.
-    kinds: list[type] = [dist.device_mesh.DeviceMesh]
+    kinds: list[Any] = [dist.device_mesh.DeviceMesh]
     if pipelining := sys.modules.get("torch.distributed.pipelining"):
         kinds.append(pipelining.PipelineStage)
     for owner in gc.get_referrers(*kinds):
-        if type(owner) is kinds[0]:
+        if type(owner) in kinds[:1]:
             names = owner.mesh_dim_names or ()
             yield from ((dim, owner.get_group(dim)) for dim in names if dim.lower() in _MODEL)
         elif type(owner) in kinds:

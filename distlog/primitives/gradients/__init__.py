@@ -1,1 +1,1 @@
-"""Statistics of gradients, sharded ones too."""
+"""Statistics of gradients: `norms` measures each parameter, and `grad_stats` sums them up."""

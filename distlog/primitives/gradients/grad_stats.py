@@ -1,39 +1,55 @@
 """Gradient statistics that stay on the device."""
 
 import math
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim.swa_utils import AveragedModel
+import torch.distributed as dist
 
 from distlog.job.checks import whole_number
 from distlog.job.device.tensors import is_dtensor
 from distlog.job.eager import eager
-from distlog.primitives.collectives.exchange import upload
-from distlog.primitives.gradients.norms import on_one_device, paired_norms
-from distlog.primitives.gradients.sharded import sharded_norms
+from distlog.job.errors import RankMismatchError
+from distlog.job.mesh import ranks_of
+from distlog.job.parameters import Parameters
+from distlog.primitives.collectives.exchange import run, upload, wire_for
+from distlog.primitives.collectives.rollcall import Group, agree, contrast, members, process_group
+from distlog.primitives.gradients.norms import measure, refuse_capture
+
+Model: TypeAlias = torch.nn.Module | Iterable[Any] | Mapping[str, torch.nn.Module | torch.Tensor]
 
 _NAMES = ("min", "max", "mean", "std", "median")
 _KEYS = ("grad_norm/total", *(f"grad_{of}/{name}" for of in ("norm", "ratio") for name in _NAMES))
-# Where torch.compile, activation checkpointing and Fabric keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module", "_original_module")
+
+
+class _Columns(NamedTuple):
+    """A column for each parameter that has a gradient."""
+
+    table: torch.Tensor  # shape (2, n): their gradients' norms, then their own
+    layers: dict[str, list[int]]  # the columns of each layer, in the model's order
 
 
 @eager
-def grad_stats(model: torch.nn.Module, *, depth: int | None = None) -> dict[str, torch.Tensor]:
+def grad_stats(
+    model: Model, *, across: Group = None, depth: int | None = None
+) -> dict[str, torch.Tensor]:
     """Statistics over the parameters' gradient norms, as 0-d tensors.
 
-    Local, except for a model with sharded DTensor parameters (FSDP2, tensor parallelism), where
-    it is collective over their mesh. Never waits for the device, except to coalesce a sparse
+    Local, except that it is collective over `across`, and over the mesh of sharded DTensor
+    parameters (FSDP2, tensor parallelism). Never waits for the device, except to coalesce a sparse
     gradient.
+
+    `model` is a module, a list of modules, or named parameters. `across` is a process group or a
+    1-D mesh whose ranks hold different parameters, as pipeline stages or experts do; the result
+    covers them all.
 
     Gives `grad_norm/{total,min,max,mean,std,median}` and `grad_ratio/{min,max,mean,std,median}`.
     A ratio is gradient norm over parameter norm, leaving out all-zero parameters. Parameters with
     no gradient are left out, and a model with none gives an empty dict.
 
-    `depth=2` adds `grad_norm/layer/blocks.0` and so on: the norm of all gradients within each
-    module that many names deep, not counting the names of wrappers such as DDP.
+    `depth=2` adds `grad_norm/layer/blocks.0` and so on: the norm of all gradients within the
+    modules of that name, not counting the names of wrappers such as DDP.
 
     >>> layer = torch.nn.Linear(2, 1, bias=False)
     >>> layer.weight.grad = torch.tensor([[3.0, 4.0]])
@@ -42,85 +58,105 @@ def grad_stats(model: torch.nn.Module, *, depth: int | None = None) -> dict[str,
     >>> grad_stats(torch.nn.Sequential(layer), depth=1)["grad_norm/layer/0"].item()
     5.0
     """
+    with torch.no_grad():
+        if (group := process_group(across, "grad_stats", "across")) is not None:
+            table, layers = _all_columns(model, depth, group)
+        else:
+            table, layers = _own_columns(model, depth, [])
+        if table.shape[1] == 0:
+            return {}
+        stats = dict(zip(_KEYS, _summarise(table).unbind(), strict=True))
+        return stats | _by_layer(table[0], layers)
+
+
+def _own_columns(model: Model, depth: int | None, earlier_ranks: list[int]) -> _Columns:
+    """Leaves out the DTensors that one of `earlier_ranks` holds too, and so will count."""
     if depth is not None:
         depth = whole_number("grad_stats: depth", depth, least=1)
-    parameters = _parameters(model)
-    whole, sharded = parameters, []
-    if set(map(type, parameters)) - {torch.nn.Parameter}:
-        whole = [parameter for parameter in parameters if not is_dtensor(parameter)]
-        sharded = [parameter for parameter in parameters if is_dtensor(parameter)]
-    with torch.no_grad():
-        parts = sharded_norms(sharded)
-        parts += paired_norms(whole)
-        if not parts:
-            return {}
-        table = torch.cat(on_one_device([part.norms for part in parts]), dim=1)
-        stats = dict(zip(_KEYS, _summarise(table).unbind(), strict=True))
-        if depth is not None:
-            measured = [parameter for part in parts for parameter in part.parameters]
-            stats |= _by_layer(table[0], measured, _layers(model, depth))
-        return stats
+    parameters = Parameters(model, "grad_stats")
+    _check(parameters, depth)
+    if (norms := measure(parameters.tensors)) is None:
+        return _Columns(torch.empty(2, 0, dtype=torch.float64, device="cpu"), {})
+    measured, table = norms
+    if earlier_ranks and (shared := _shared_with(earlier_ranks, measured)):
+        kept = [column for column, tensor in enumerate(measured) if id(tensor) not in shared]
+        measured = [measured[column] for column in kept]
+        table = _select(table, kept) if kept else table[:, :0]
+    layers: dict[str, list[int]] = {}
+    if depth is not None:
+        columns = {id(parameter): column for column, parameter in enumerate(measured)}
+        for key, name in parameters.names.items():
+            if key in columns:
+                # A parameter of the model itself is in no module, so it keeps its own name.
+                layers.setdefault(".".join(name[:-1][:depth] or name), []).append(columns[key])
+    return _Columns(table, layers)
 
 
-def _parameters(model: Any) -> list[torch.Tensor]:
-    """Like `model.parameters()`, which spends most of its time building names."""
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"grad_stats: pass the model, not a {type(model).__name__}")
-    found: dict[int, torch.Tensor] = {}
-    modules: list[Any] = [model]
-    for module in modules:
-        if module is None:
-            continue
-        state = module.__dict__
-        own, children = state["_parameters"], state["_modules"]
-        if "_fsdp_wrapped_module" in children or "_flat_param" in own or "_flat_param" in state:
-            raise TypeError(
-                "grad_stats: FSDP1 flattens parameters, so their own norms are lost; use FSDP2 "
-                "(fully_shard), or log the total that model.clip_grad_norm_() returns"
-            )
-        for parameter in own.values():
-            if parameter is not None:
-                found[id(parameter)] = parameter
-        if children:
-            modules += children.values()
-    return list(found.values())
+def _check(parameters: Parameters, depth: int | None) -> None:
+    tensors = parameters.tensors
+    if tensors and not any(isinstance(t, torch.nn.Parameter) or t.requires_grad for t in tensors):
+        raise TypeError(
+            "grad_stats: got plain tensors, as in a state_dict(), which have no gradients; pass "
+            "the model or its named_parameters()"
+        )
+    if depth is not None and not all(parameters.names.values()):
+        raise TypeError("grad_stats: depth= needs names; pass named_parameters(), not parameters()")
 
 
-def _layers(model: Any, depth: int) -> dict[int, str]:
-    """The layer of each parameter, by id. A shared one goes to its first, as in named_parameters.
-
-    A parameter above `depth` goes to the module that holds it, or if that is the model, to itself.
-    """
-    layers: dict[int, str] = {}
-
-    def walk(module: Any, names: tuple[str, ...]) -> None:
-        for name, parameter in module._parameters.items():
-            layers.setdefault(id(parameter), ".".join(names[:depth]) or name)
-        for name, child in module._modules.items():
-            if child is not None:
-                is_wrapped = name in _WRAPPED or (name == "module" and _is_wrapper(module))
-                walk(child, names if is_wrapped else (*names, name))
-
-    walk(model, ())
-    return layers
+def _shared_with(ranks: list[int], parameters: list[Any]) -> set[int]:
+    distributed = list(filter(is_dtensor, parameters))
+    meshes = {id(p.device_mesh): p.device_mesh for p in distributed}
+    shared = {key for key, mesh in meshes.items() if not ranks_of(mesh).isdisjoint(ranks)}
+    return {id(p) for p in distributed if id(p.device_mesh) in shared}
 
 
-def _is_wrapper(module: Any) -> bool:
-    """Whether its child `module` is a wrapped model, and not a layer that has this name."""
-    return isinstance(module, DistributedDataParallel | torch.nn.DataParallel | AveragedModel)
+def _all_columns(model: Model, depth: int | None, group: dist.ProcessGroup) -> _Columns:
+    """The roll call settles where each rank's columns go, and one all-reduce fills them in."""
+    ranks = members(group, "grad_stats")
+    own_index = ranks.index(dist.get_rank())
+    own: list[torch.Tensor] = []
+
+    def describe_own() -> list[Any]:
+        table, layers = _own_columns(model, depth, ranks[:own_index])
+        refuse_capture([table])
+        own.append(table)
+        return [depth and int(depth), table.shape[1], layers, not table.is_cpu]
+
+    verdict = agree("grad_stats(across=)", describe_own, _lay_out, group, None)
+    starts, layers, on_accelerator = verdict
+    if len(ranks) == 1 or starts[-1] == 0:
+        return _Columns(own[0], layers)
+    device = wire_for(group, [own[0].device], on_accelerator).device
+    table = torch.zeros(2, starts[-1], dtype=torch.float64, device=device)
+    table[:, starts[own_index] : starts[own_index + 1]] = upload(own[0], device)
+    run(dist.all_reduce, table, group=group)
+    return _Columns(table, layers)
 
 
-def _by_layer(
-    gradients: torch.Tensor, parameters: list[torch.Tensor], layers: dict[int, str]
-) -> dict[str, torch.Tensor]:
-    places: dict[str, list[int]] = {name: [] for name in layers.values()}
-    for place, parameter in enumerate(parameters):
-        places[layers[id(parameter)]].append(place)
-    trained = {f"grad_norm/layer/{name}": own for name, own in places.items() if own}
-    order = torch.tensor([place for own in trained.values() for place in own], device="cpu")
-    grouped = gradients.index_select(0, upload(order, gradients.device))
-    norms = torch._foreach_norm(grouped.split([len(own) for own in trained.values()]))
-    return dict(zip(trained, norms, strict=True))
+def _lay_out(cards: dict[int, Any]) -> list[Any]:
+    if depths := contrast((rank, card[0]) for rank, card in cards.items()):
+        raise RankMismatchError(f"grad_stats: depth is {depths}; pass the same on all ranks")
+    starts = [0]
+    layers: dict[str, list[int]] = {}
+    for _, count, own_layers, _ in cards.values():
+        for name, columns in own_layers.items():
+            layers.setdefault(name, []).extend(starts[-1] + column for column in columns)
+        starts.append(starts[-1] + count)
+    return [starts, layers, any(card[3] for card in cards.values())]
+
+
+def _select(values: torch.Tensor, columns: list[int]) -> torch.Tensor:
+    """An index would have to be uploaded through pinned memory, which breaks a graph capture."""
+    each = values.unbind(-1)
+    return torch.stack([each[column] for column in columns], dim=-1)
+
+
+def _by_layer(gradients: torch.Tensor, layers: dict[str, list[int]]) -> dict[str, torch.Tensor]:
+    if not layers:
+        return {}
+    grouped = _select(gradients, [column for columns in layers.values() for column in columns])
+    norms = torch._foreach_norm(grouped.split([len(columns) for columns in layers.values()]))
+    return {f"grad_norm/layer/{name}": norm for name, norm in zip(layers, norms, strict=True)}
 
 
 def _summarise(table: torch.Tensor) -> torch.Tensor:

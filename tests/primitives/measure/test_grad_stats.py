@@ -8,8 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import distlog
+from tests.support.fake_device import FakeDevice
 from tests.support.no_reads import no_reads
 from tests.support.ranks import needs_fsdp2_on_cpu, on_ranks, raised
 
@@ -170,6 +172,52 @@ def test_norms_by_layer():
         distlog.grad_stats(model, depth=0)
 
 
+def test_lists_of_modules_and_named_parameters():
+    model = layered_model()
+    expected = numbers(model, depth=2)
+    wrapped = torch.compile(nn.DataParallel(model), backend="eager")
+    for given in (
+        [model, model],
+        model.named_parameters(remove_duplicate=False),
+        dict(wrapped.named_parameters()),
+        {"scale": model.scale, "blocks": model.blocks, "module": model.module},
+    ):
+        assert numbers(given, depth=2) == pytest.approx(expected)
+    assert numbers(model.parameters()) == numbers(model)
+    used = model.named_parameters()
+    list(used)
+    for wrong, words in (
+        (used, "used up"),
+        (model.parameters(), "depth= needs names"),
+        (model.state_dict(), "state_dict"),
+        (torch.optim.SGD(model.parameters()), "got a SGD"),
+        ([model, None], "got a NoneType"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=words):
+            distlog.grad_stats(wrong, depth=1)
+    with pytest.raises(TypeError, match="across is a str"):
+        distlog.grad_stats(model, across="pp")
+
+
+def test_layers_need_no_upload_so_a_graph_can_capture_them(fake_device):
+    model = layered_model().to("meta")
+    fake_device.capturing = True
+    with Uploads() as uploads:
+        assert "grad_norm/layer/blocks" in distlog.grad_stats(model, depth=1)
+    assert uploads.seen == []
+
+
+class Uploads(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(isinstance(arg, torch.Tensor) and arg.is_cpu for arg in args):
+            self.seen.append(op)
+        return op(*args, **(kwargs or {}))
+
+
 def test_no_gradients_and_broken_gradients():
     assert distlog.grad_stats(small_model()) == {}
     good, broken = (torch.ones(1), torch.ones(1)), (torch.ones(1), torch.tensor([math.nan]))
@@ -197,13 +245,28 @@ def fsdp2_cases(rank):
     return found
 
 
+def with_layers(model, **modules):
+    by_layer = {name: reference(module)["grad_norm/total"] for name, module in modules.items()}
+    by_layer = {f"grad_norm/layer/{name}": norm for name, norm in by_layer.items()}
+    return pytest.approx(reference(model) | by_layer, rel=1e-5)
+
+
+def all_cases(rank):
+    found = sharded_cases(rank) | across_cases(rank)
+    return found if needs_fsdp2_on_cpu.args[0] else found | fsdp2_cases(rank)
+
+
+@pytest.fixture(scope="module")
+def four_ranks():
+    return on_ranks(4, all_cases)
+
+
 @pytest.mark.ranks
 @needs_fsdp2_on_cpu
-def test_fsdp2_matches_one_process():
+def test_fsdp2_matches_one_process(four_ranks):
     model = backward(small_model())
-    by_layer = {f"grad_norm/layer/{n}": reference(model[n])["grad_norm/total"] for n in (0, 2, 4)}
-    expected = pytest.approx(reference(model) | by_layer, rel=1e-5)
-    for found in on_ranks(4, fsdp2_cases):
+    expected = with_layers(model, **{str(n): model[n] for n in (0, 2, 4)})
+    for found in four_ranks:
         for name in ("fsdp", "hsdp", "pipeline stage"):
             assert found[name] == expected
             assert (found[f"{name}, before backward"], found[f"{name}, collectives"]) == ({}, 1)
@@ -247,9 +310,9 @@ def sharded_cases(rank):
 
 
 @pytest.mark.ranks
-def test_ddp_and_any_placement_match_one_process():
+def test_ddp_and_any_placement_match_one_process(four_ranks):
     expected = pytest.approx(reference(backward(small_model())), rel=1e-5)
-    for found in on_ranks(4, sharded_cases):
+    for found in four_ranks:
         assert found["ddp"] == expected
         extremes = [
             found["placements"][f"grad_{key}"] for key in ("norm/min", "norm/max", "ratio/mean")
@@ -262,3 +325,80 @@ def test_ddp_and_any_placement_match_one_process():
         assert "full_tensor()" in str(found["partial value"])
         assert found["replicated value"] == {"replicated": 3.5}
         assert all("FSDP1" in str(error) for error in found["fsdp1"])
+
+
+def expert(number):
+    weight = torch.full((2, 3), number + 1.0)
+    return holding((weight, weight * (number + 2)))
+
+
+def across_cases(rank):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    (line, square), found = meshes(), {}
+    stages, is_last = square["outer"], rank >= 2
+    model = backward(small_model())
+    stage = model[2:] if is_last else model[:2]  # a slice keeps its layers' names
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        found["stages"] = numbers(stage, across=stages, depth=1)
+    found["stages, collectives"] = all_reduce.call_count
+    found["equal names"] = numbers(nn.Sequential(*stage), across=stages.get_group(), depth=1)
+    interleaved = [model[2:3]] if is_last else [model[:2], model[3:]]
+    found["interleaved"] = numbers(interleaved, across=stages, depth=1)
+    found["empty stage"] = numbers([] if is_last else model, across=stages, depth=1)
+    found["no gradients"] = numbers(small_model(), across=stages)
+
+    def spread(mesh, placement, parameters):
+        for name, parameter in parameters:
+            shard = nn.Parameter(distribute_tensor(parameter.detach(), mesh, [placement]))
+            shard.grad = distribute_tensor(parameter.grad, mesh, [placement])
+            yield name, shard
+
+    sharded = spread(square["inner"], Shard(0), stage.named_parameters())
+    found["sharded stages"] = numbers(sharded, across=stages, depth=1)
+    for placement in (Shard(0), Replicate()):
+        dense = spread(line, placement, model.named_parameters("dense"))
+        found[f"experts, {placement}"] = numbers(
+            [*dense, ("experts", expert(rank))], across=line, depth=1
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        device = FakeDevice(patch)
+        with no_reads():
+            on_device = distlog.grad_stats(stage, across=dist.group.WORLD, depth=1)
+        found["on a device"] = on_device["grad_norm/total"].item()
+        device.capturing = True
+        found["capture"] = raised(distlog.grad_stats, stage, across=stages)
+    found["wrong"] = [
+        raised(distlog.grad_stats, stage, across=square),
+        raised(distlog.grad_stats, stage, across=line, depth=1 + is_last),
+        raised(distlog.grad_stats, stage if rank else None, across=line),
+    ]
+    return found
+
+
+@pytest.mark.ranks
+def test_across_stages_and_experts_matches_one_process(four_ranks):
+    model = backward(small_model())
+    expected = with_layers(model, **{str(n): model[n] for n in (0, 2, 4)})
+    merged = with_layers(model, **{"0": nn.ModuleList([model[0], model[2]]), "2": model[4]})
+    experts = nn.ModuleList(map(expert, range(4)))
+    mixture = with_layers(nn.ModuleList([model, experts]), dense=model, experts=experts)
+    for found in four_ranks:
+        for name in ("stages", "interleaved", "empty stage", "sharded stages"):
+            assert found[name] == expected, name
+        assert (found["equal names"], found["no gradients"]) == (merged, {})
+        assert found["stages, collectives"] == 1
+        assert found["experts, S(0)"] == mixture
+        assert found["experts, R"] == mixture
+        assert found["on a device"] == pytest.approx(2**0.5 * found["stages"]["grad_norm/total"])
+
+
+@pytest.mark.ranks
+def test_a_wrong_across_raises_on_every_rank(four_ranks):
+    for found in four_ranks:
+        mesh, depth, model = map(str, found["wrong"])
+        assert "across is a mesh of shape (2, 2)" in mesh
+        assert "depth is 1 on ranks 0-1 but 2 on ranks 2-3" in depth
+        assert "got a NoneType" in model and "on rank 0" in model
+        assert "CUDA graph" in str(found["capture"])
