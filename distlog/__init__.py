@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from distlog import sinks
+from distlog.job import launchers as _launchers  # noqa: F401 - claims the rank before any child
 from distlog.job.version import __version__
 from distlog.run.reading.run import Run, read
 

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from distlog.job.checks import plain_text, whole_number
+from distlog.job.internals import process_groups
 from distlog.job.naming import PIPELINE_DIMS
 from distlog.job.ranks import has_process_group, world_size
 
@@ -207,7 +208,7 @@ def _visible_dims() -> dict[str, tuple[int, ...]]:
 
 
 def _model_groups() -> Iterator[tuple[str, Any]]:
-    for group in list(dist.distributed_c10d._world.pg_names):
+    for group in process_groups():
         if name := _MODEL_GROUPS.get(group.group_desc.lower()):
             yield name, group
     # A dimension that spans the job uses the default group, so only its owner can tell.

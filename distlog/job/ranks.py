@@ -3,110 +3,82 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-import torch
-import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from distlog.job import launchers
+from distlog.job.internals import constant_when_compiled
+from distlog.job.launchers import Identity as Identity
+from distlog.job.launchers import launcher_identity as launcher_identity
 from distlog.job.naming import name_ranks as name_ranks
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Identity(NamedTuple):
-    rank: int
-    world_size: int
-    local_rank: int
-
-
 def has_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    """False for a group that a forked child only inherited."""
+    return launchers.own_group() is not None
 
 
 def identity() -> Identity:
-    launched = launcher_identity()
-    if not has_process_group():
-        return launched or Identity(0, 1, 0)
-    own, size = dist.get_rank(), dist.get_world_size()
-    if launched and launched[:2] == (own, size):
-        return launched
-    # The launcher's variables describe a parent of this process, as with mp.spawn under srun.
-    return Identity(own, size, _variable("LOCAL_RANK", own % (torch.cuda.device_count() or size)))
+    """A rank's child is alone, unless it has joined a process group itself."""
+    return _as_rank() or launchers.ALONE
 
 
-def launcher_identity() -> Identity | None:
-    """What the launcher's variables say, or None when no launcher set any."""
-    if (own := _variable("RANK", -1)) >= 0:
-        size, local = _variable("WORLD_SIZE", 1), _variable("LOCAL_RANK", 0)
-    elif _variable("LOCAL_RANK", -1) >= 0 or _variable("NODE_RANK", 0) > 0:
-        # fabric.launch() sets no RANK, and starts one process per device.
-        size, local = _variable("WORLD_SIZE", 1), _variable("LOCAL_RANK", 0)
-        node = _variable("NODE_RANK", 0)
-        own = local + (
-            node and node * _variable("LOCAL_WORLD_SIZE", torch.cuda.device_count() or 1)
-        )
-    elif _variable("SLURM_PROCID", 0) > 0 or (
-        "SLURM_STEP_NUM_TASKS" in os.environ and not _in_slurm_shell()
-    ):
-        # sbatch without srun shows the whole job's variables to a single process.
-        own, local = _variable("SLURM_PROCID", 0), _variable("SLURM_LOCALID", 0)
-        size = _variable("SLURM_STEP_NUM_TASKS", _variable("SLURM_NTASKS", 1))
-    elif (own := _variable("OMPI_COMM_WORLD_RANK", -1)) >= 0:
-        size = _variable("OMPI_COMM_WORLD_SIZE", 1)
-        local = _variable("OMPI_COMM_WORLD_LOCAL_RANK", 0)
-    else:
-        return None
-    return Identity(own, max(size, own + 1), local)
+def family_identity() -> Identity:
+    """Like `identity`, but a rank's child gets that rank's. It decides who writes a job's files."""
+    return _as_rank() or launchers.parent_identity() or launchers.ALONE
 
 
-def _in_slurm_shell() -> bool:
-    """Whether this process was typed into the shell of `srun --pty bash`, and so runs only once."""
-    is_named_so = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
-    if not (is_named_so or "SLURM_PTY_PORT" in os.environ):
-        return False
-    # An srun typed into that shell passes those variables on to real ranks. Their task is this
-    # process itself, or a script that has no terminal.
-    if (task := _variable("SLURM_TASK_PID", 0)) == os.getpid():
-        return False
-    try:
-        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
-    except OSError:  # the task is out of sight, as from inside a container
-        return True
+def _as_rank() -> Identity | None:
+    if (joined := launchers.group_identity()) is None:
+        return launcher_identity()
+    if joined.world_size > 1:
+        launchers.claim(joined, os.getpid())  # the variables may have been set since the import
+    return joined
 
 
-def _variable(name: str, default: int) -> int:
-    text = os.environ.get(name, "").strip()
-    return int(text) if text.isdecimal() else default
+def _shown_identity() -> Identity:
+    # A dataset shards itself by its rank, so a DataLoader's worker must see the parent's.
+    return family_identity() if in_loader_worker() else identity()
 
 
+@constant_when_compiled
 def rank() -> int:
     """This process's global rank. Local; never waits for the device.
 
-    It comes from the process group, else from torchrun's, Fabric's, srun's or Open MPI's
-    variables, else it is 0.
+    It comes from the process group, else from torchrun's, Fabric's, mpirun's or srun's variables,
+    else it is 0. A rank's child is rank 0 of 1, but a DataLoader's worker gets its parent's.
     """
-    return identity().rank
+    return _shown_identity().rank
 
 
+@constant_when_compiled
 def world_size() -> int:
     """The number of ranks in the job. Local; never waits for the device."""
-    return identity().world_size
+    return _shown_identity().world_size
 
 
+@constant_when_compiled
 def local_rank() -> int:
     """This process's rank within its host. Local; never waits for the device."""
-    return identity().local_rank
+    return _shown_identity().local_rank
 
 
 def in_loader_worker() -> bool:
     return get_worker_info() is not None
 
 
+@constant_when_compiled
 def is_rank_zero() -> bool:
-    """True on rank 0, but not in its DataLoader workers. Local; never waits for the device."""
-    return rank() == 0 and not in_loader_worker()
+    """True on rank 0. Local; never waits for the device.
+
+    A child gets its parent's answer, so that guarded work still runs once. A DataLoader's worker
+    always gets False.
+    """
+    return family_identity().rank == 0 and not in_loader_worker()
 
 
 def rank_zero_only(function: Callable[P, R]) -> Callable[P, R | None]:

@@ -7,9 +7,11 @@ import weakref
 from datetime import timedelta
 from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 
-from distlog.job.ranks import has_process_group
+from distlog.job import internals
+from distlog.job.ranks import has_process_group, launcher_identity
 
 # torch's stubs leave out half of the store's methods, and its acceptance of bytes.
 Store: TypeAlias = Any
@@ -17,8 +19,12 @@ _NO_VALUE = b"?"
 
 
 def group_store(group: Any = None) -> Store:
-    group = group or dist.group.WORLD
-    return dist.distributed_c10d._get_process_group_store(group)
+    if (store := internals.group_store(group or dist.group.WORLD)) is None:
+        raise RuntimeError(
+            f"distlog cannot find the process group's store in torch {torch.__version__}, and "
+            "its collectives need it; upgrade distlog"
+        )
+    return store
 
 
 def own_connection(store: Store, prefix: str) -> Store:
@@ -53,10 +59,6 @@ def _has_agent_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _agent_serves(world_size: int) -> bool:
-    return _has_agent_store() and os.environ.get("WORLD_SIZE") == str(world_size)
-
-
 class StoreFinder:
     """Finds one store, whether asked before, during or after the process group's life."""
 
@@ -71,7 +73,8 @@ class StoreFinder:
         """Hold the group's store, if there is one: unreferenced, it would die with the group."""
         if (self._watched and self._watched.alive) or not has_process_group():
             return
-        store = group_store()
+        if (store := internals.group_store(dist.group.WORLD)) is None:
+            return
         if self._held is None:
             self._held = dist.PrefixStore("distlog", store)
             self.is_served_here = lives_in_rank_zero(store) and dist.get_rank() == 0
@@ -83,7 +86,7 @@ class StoreFinder:
 
     def connect(self, prefix: str, world_size: int, timeout: float) -> Store | None:
         """A connection, or None while the job has no store. May block."""
-        if _agent_serves(world_size):
+        if self._agent_serves(world_size):
             # Always torchrun's, so ranks meet whether or not they have a process group yet.
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             return self._new_client(host, port, prefix, timeout)
@@ -99,13 +102,23 @@ class StoreFinder:
         All ranks see the same keys through these, though not always those of `connect`. It is None
         while the job has no store, and for a store that has no connections, such as a FileStore.
         """
-        if _agent_serves(world_size):
+        if self._agent_serves(world_size):
             return self.connect(prefix, world_size, timeout)
         if (held := self._find()) is None or not _is_tcp(held):
             return None
         if hasattr(held, "clone"):
             return self.connect(prefix, world_size, timeout)
         return self._new_client(_bare(held).host, _bare(held).port, prefix, timeout)
+
+    def _agent_serves(self, world_size: int) -> bool:
+        """Whether this process is one of torchrun's ranks, and the job is torchrun's job."""
+        if not (_has_agent_store() and os.environ.get("WORLD_SIZE") == str(world_size)):
+            return False
+        if launcher_identity() is not None:
+            return True
+        # Behind a wrapper that has claimed its seat, a rank is known by the group that it joined.
+        held = self._find()
+        return _is_tcp(held) and str(_bare(held).port) == os.environ.get("MASTER_PORT")
 
     def _find(self) -> Store | None:
         if self._held is None:

@@ -2,9 +2,12 @@ import os
 import subprocess
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import distlog
+
+SRUN_DAEMON = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"
 
 
 @pytest.mark.parametrize(
@@ -23,6 +26,10 @@ import distlog
         ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", (1, 2, 1)),  # fabric.launch()
         ("LOCAL_RANK=1 NODE_RANK=1 LOCAL_WORLD_SIZE=4 WORLD_SIZE=8", (5, 8, 1)),
         ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_RANK=2", (2, 3, 2)),
+        (f"{SRUN_DAEMON} OMPI_COMM_WORLD_RANK=9 OMPI_COMM_WORLD_SIZE=16", (9, 16, 0)),
+        (f"{SRUN_DAEMON} PMI_RANK=9 PMI_SIZE=16 MPI_LOCALRANKID=1", (9, 16, 1)),  # MPICH, Intel
+        ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 OMPI_COMM_WORLD_RANK=8", (8, 9, 0)),
+        ("RANK=5 WORLD_SIZE=8 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", (5, 8, 0)),
         ("LOCAL_RANK=-1 RANK=", (0, 1, 0)),
     ],
 )
@@ -64,16 +71,18 @@ class AsksForItsRank:
         return 2
 
     def __getitem__(self, index):
-        return distlog.is_rank_zero()
+        return distlog.is_rank_zero(), distlog.rank(), distlog.world_size()
 
 
 @pytest.mark.ranks
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_loader_worker_is_not_rank_zero(method):
+def test_a_loader_worker_shards_as_its_rank_but_is_not_rank_zero(monkeypatch, method):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "4")
     loader = DataLoader(
         AsksForItsRank(), None, num_workers=1, multiprocessing_context=method, timeout=120
     )
-    assert list(loader) == [False, False]
+    assert list(loader) == [[False, 0, 4]] * 2
 
 
 def test_collectives_need_a_group_when_there_are_other_ranks(monkeypatch):
@@ -82,3 +91,13 @@ def test_collectives_need_a_group_when_there_are_other_ranks(monkeypatch):
     for call in (distlog.gather, distlog.reduce, distlog.spread):
         with pytest.raises(RuntimeError, match="2 ranks but no process group"):
             call(1.0)
+
+
+def test_a_compiled_function_may_ask_for_the_rank(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+
+    def scale(x):
+        return x * distlog.world_size() + distlog.rank() + distlog.is_rank_zero()
+
+    assert torch.compile(scale, fullgraph=True, backend="eager")(torch.ones(())) == 4

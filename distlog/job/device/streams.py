@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
+from distlog.job.internals import cuda_stream_handle, has_cuda_context
+
 _ALREADY_THERE = contextlib.nullcontext()
 
 
@@ -68,7 +70,6 @@ class Stream:
 
 _known: dict[tuple[torch.device | int, int], Stream] = {}
 _cuda_indexes: dict[torch.device, int] = {}
-_raw_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def current(device: torch.device) -> Stream | None:
@@ -80,7 +81,7 @@ def current(device: torch.device) -> Stream | None:
     runtime: Any = getattr(torch, device.type, None)
     if device.index is None and hasattr(runtime, "current_device"):
         device = torch.device(device.type, runtime.current_device())
-    if device.type == "cuda" and _raw_cuda_stream:
+    if device.type == "cuda":
         return _cuda_stream(_cuda_indexes.setdefault(device, device.index))
     handle = runtime.current_stream(device).stream_id if hasattr(runtime, "current_stream") else 0
     if (device, handle) not in _known:
@@ -93,7 +94,7 @@ def of(tensor: torch.Tensor) -> Stream | None:
 
 
 def _cuda_stream(index: int) -> Stream:
-    place = index, _raw_cuda_stream(index)  # current_stream() costs more than a kernel launch
+    place = index, cuda_stream_handle(index)
     if place not in _known:
         _known[place] = Stream(torch.device("cuda", index), place[1])
     return _known[place]
@@ -148,12 +149,12 @@ _used_gpus: set[int] = set()
 def _in_use(index: int) -> bool:
     if index in _used_gpus:
         return True
-    has_context = torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
+    has_context = has_cuda_context(index)
     with contextlib.suppress(RuntimeError):  # a pluggable allocator keeps no statistics
         has_context = has_context and torch.cuda.max_memory_reserved(index) > 0
     if has_context:
         _used_gpus.add(index)
-    return bool(has_context)
+    return has_context
 
 
 def has_float64(tensor: torch.Tensor) -> bool:

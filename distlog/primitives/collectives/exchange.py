@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from distlog.job.device import streams
+from distlog.job.internals import use_count
 from distlog.job.ranks import local_rank
 
 HOST = torch.device("cpu")
@@ -68,10 +69,10 @@ def run(collective: Callable[..., object], *tensors: Any, **options: Any) -> Non
     Otherwise gloo's thread may be the one to free them, for which it needs the GIL, while
     `destroy_process_group()` holds the GIL and waits for that thread.
     """
-    counts = [(t, t._use_count()) for t in tensors if _DESTROYS_UNDER_GIL and t.is_cpu]
+    counts = [(t, use_count(t)) for t in tensors if _DESTROYS_UNDER_GIL and t.is_cpu]
     collective(*tensors, **options)
     deadline = time.monotonic() + 1
-    while any(t._use_count() > count for t, count in counts) and time.monotonic() < deadline:
+    while any(use_count(t) > count for t, count in counts) and time.monotonic() < deadline:
         time.sleep(0.00005)
 
 

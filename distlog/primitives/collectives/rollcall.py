@@ -22,6 +22,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distlog.job.checks import positive_number
 from distlog.job.errors import RankMismatchError, RankTimeoutError
+from distlog.job.internals import group_timeout
 from distlog.job.notice import describe, notice
 from distlog.job.ranks import has_process_group, name_ranks, world_size
 from distlog.job.store import Store, group_store, lives_in_rank_zero, own_connection, peek
@@ -95,7 +96,7 @@ def agree(
         name = hashlib.blake2b(str(ranks).encode(), digest_size=8).hexdigest()
         store = own_connection(group_store(group), f"distlog/rollcall/{name}")
         host = 0 if lives_in_rank_zero(store) else None
-        _roll_calls[group] = RollCall(store, ranks, dist.get_rank(), _group_timeout(group), host)
+        _roll_calls[group] = RollCall(store, ranks, dist.get_rank(), group_timeout(group), host)
     roll_call = _roll_calls[group]
     own_error, seconds = None, None
     try:
@@ -287,13 +288,6 @@ def _pack(verdict: list[Any]) -> bytes:
 
 def _unpack(packed: bytes) -> list[Any]:
     return list(json.loads(packed if packed.startswith(b"[") else zlib.decompress(packed)))
-
-
-def _group_timeout(group: Any) -> float:
-    try:
-        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
-    except (AttributeError, IndexError, RuntimeError):
-        return dist.constants.default_pg_timeout.total_seconds()
 
 
 _roll_calls: weakref.WeakKeyDictionary[dist.ProcessGroup, RollCall] = weakref.WeakKeyDictionary()

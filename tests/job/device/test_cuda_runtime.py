@@ -31,7 +31,7 @@ def cuda(monkeypatch):
 
     monkeypatch.setattr(streams, "_known", {})
     monkeypatch.setattr(streams, "_cuda_indexes", {})
-    monkeypatch.setattr(streams, "_raw_cuda_stream", lambda index: state.handle)
+    monkeypatch.setattr(streams, "cuda_stream_handle", lambda index: state.handle)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: CARD.index)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: (device, state.handle))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)

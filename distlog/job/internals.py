@@ -1,0 +1,159 @@
+"""Every private name of torch and torchdata that distlog uses.
+
+Any release may move one. So each function here has a fallback, and its docstring says what is lost
+without the name. Add no use of a private name anywhere else.
+"""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# torch.compile
+
+
+def skip_tracing(function: F) -> F:
+    """Have dynamo run `function`, and all that it calls, as plain Python.
+
+    The public `torch.compiler.disable` is the last resort: it imports dynamo, which takes seconds,
+    and its wrapper costs as much as recording a scalar.
+    """
+    for mark in (_mark_code, _wrap_with_tracing_off):
+        with contextlib.suppress(AttributeError, TypeError):
+            marked = mark(function)
+            marked.__dict__["_torchdynamo_disable"] = True
+            return marked
+    return cast(F, torch.compiler.disable(function))
+
+
+def _mark_code(function: F) -> F:
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _wrap_with_tracing_off(function: F) -> F:
+    """For torch 2.6, which can mark a function but not what it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    set_tracer = frames.set_eval_frame
+
+    @functools.wraps(function)
+    def untraced(*args: Any, **kwargs: Any) -> Any:
+        tracer = set_tracer(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_tracer(tracer)
+
+    frames.skip_code(cast(Any, untraced).__code__)
+    return cast(F, untraced)
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing dynamo. Else the graph breaks."""
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+# Tensors and devices
+
+
+def norms(tensors: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> list[torch.Tensor]:
+    """Each tensor's 2-norm, computed in `dtype`. The fallback launches a kernel for each."""
+    if fused := getattr(torch, "_foreach_norm", None):
+        return list(fused(tensors, 2, dtype=dtype))
+    return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+
+
+def use_count(tensor: torch.Tensor) -> int:
+    """How many owners the tensor has in C++, or 0 if that is unknown."""
+    count = getattr(tensor, "_use_count", None)
+    return int(count()) if count else 0
+
+
+def cuda_stream_handle(index: int) -> int:
+    """The address of a card's current stream. The fallback costs more than a kernel launch."""
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    handle: int = raw(index) if raw else torch.cuda.current_stream(index).cuda_stream
+    return handle
+
+
+def has_cuda_context(index: int) -> bool:
+    """Never opens one. The fallback overlooks a context in which torch has allocated nothing."""
+    if has_context := getattr(torch._C, "_cuda_hasPrimaryContext", None):
+        return bool(has_context(index))
+    try:
+        return torch.cuda.max_memory_reserved(index) > 0
+    except RuntimeError:  # a pluggable allocator keeps no statistics
+        return False
+
+
+# Process groups
+
+
+def group_store(group: Any) -> Any:
+    """The group's store, or None if torch offers no way to it. 2.6 has only the private one."""
+    if find := getattr(dist.distributed_c10d, "_get_process_group_store", None):
+        return find(group)
+    return group.get_group_store() if hasattr(group, "get_group_store") else None
+
+
+def group_timeout(group: Any) -> float:
+    """The group's timeout in seconds, or else torch's default."""
+    try:
+        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    except (AttributeError, IndexError, RuntimeError):
+        return dist.constants.default_pg_timeout.total_seconds()
+
+
+def process_groups() -> list[Any]:
+    """All that this process belongs to, or else only the default one."""
+    try:
+        return list(dist.distributed_c10d._world.pg_names)
+    except AttributeError:
+        return [dist.group.WORLD] if dist.is_initialized() else []
+
+
+def recorded_collectives(*, of_cards: bool) -> Iterator[list[dict[str, Any]]]:
+    """The entries in each of the Flight Recorder's buffers that can be read, oldest first.
+
+    Reading the cards' buffers queries CUDA events, so it needs a thread that is on a card in use.
+    """
+    # From torch 2.15 on, each backend has a buffer, and "nccl" is one of these two.
+    dumps: list[tuple[str, dict[str, str]]] = [("_dump_fr_trace_json", {})]
+    if of_cards:
+        dumps = [("_dump_fr_trace_json", {"backend": name}) for name in ("nccl2", "nccl-lazy")]
+        dumps.append(("_dump_nccl_trace_json", {}))
+    with_entries, only_active = True, False
+    for name, options in dumps:
+        with contextlib.suppress(AttributeError, TypeError, RuntimeError, ValueError):
+            dump = getattr(torch._C._distributed_c10d, name)
+            yield json.loads(dump(with_entries, only_active, **options)).get("entries", [])
+
+
+# torchdata
+
+
+class LoaderProgress(NamedTuple):
+    """How far a StatefulDataLoader is in its epoch, counting what came before a resume."""
+
+    batches_given: int
+    batches_drawn: int  # from its sampler, which runs ahead when there are workers
+    samples_drawn: int | None  # where the sampler of batches counts them
+
+
+def loader_progress(loader: Any) -> LoaderProgress | None:
+    """None if torchdata no longer says."""
+    try:
+        iterator = loader._iterator
+        samples = getattr(iterator._sampler_iter, "samples_yielded", None)
+        return LoaderProgress(iterator._num_yielded, iterator._sampler_iter_yielded, samples)
+    except AttributeError:
+        return None
