@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-NEEDED = "torch numpy einops imageio PIL msgspec rich tensorboard pytest".split()
+NEEDED = "torch numpy einops imageio PIL msgspec rich tensorboard xxhash pytest".split()
 TESTS_LIMIT, BENCHMARK_LIMIT = 300, 160  # seconds, so that the whole stays under eight minutes
 
 

@@ -19,6 +19,7 @@ PARTS = {
     "statistics": 2,
     "collectives": 2,
     "rollcall": 0,
+    "replicas": 0,
     "reading": 0,
     "report": 0,
     "media": 0,
