@@ -5,9 +5,11 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from distlog import sinks
+from distlog import _pickles, sinks
 from distlog.job import launchers as _launchers  # noqa: F401 - claims the rank before any child
+from distlog.job.errors import RankMismatchError, RankTimeoutError
 from distlog.job.version import __version__
+from distlog.primitives.every import Every
 from distlog.run.reading.run import Run, read
 
 __all__ = [
@@ -47,7 +49,12 @@ __all__ = [
 def _import_training() -> None:
     training = importlib.import_module("distlog._training")
     globals().update({name: getattr(training, name) for name in {*__all__} - {*globals()}})
+    _pickles.publish(sys.modules[__name__])
 
+
+_pickles.find_old_modules()
+_pickles.publish(sys.modules[__name__])
+_pickles.publish(sinks)
 
 if TYPE_CHECKING:
     from distlog._training import *  # noqa: F403

@@ -98,8 +98,12 @@ def test_every_call_that_the_release_allowed_is_still_allowed():
 @pytest.mark.parametrize(
     "name", [m for m in MODULES if ">>>" in inspect.getsource(importlib.import_module(m))]
 )
-def test_docstring_examples(name):
-    failed, attempted = doctest.testmod(importlib.import_module(name))
+def test_docstring_examples(name, monkeypatch):
+    module = importlib.import_module(name)
+    # doctest would pass over public names, whose `__module__` is their package.
+    defined = [getattr(node, "name", "") for node in ast.parse(inspect.getsource(module)).body]
+    monkeypatch.setattr(module, "__test__", {n: getattr(module, n) for n in defined if n}, False)
+    failed, attempted = doctest.testmod(module)
     assert (failed, attempted > 0) == (0, True)
 
 

@@ -28,6 +28,9 @@ class Unpadded(Generic[T]):
         self._loader = loader
         _counter(loader)  # so that an unknown sampler raises here, and not at the first batch
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpadded, (self._loader,)
+
     def __len__(self) -> int:
         return len(self._loader)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,8 +153,13 @@ class RunInfo:
     progress: Callable[[], Progress] = Progress
     timeout: float = 30.0
 
-    def __setstate__(self, state: list[Any]) -> None:
-        # A pickle from an earlier version lacks the last fields.
-        for place, field in enumerate(fields(self)):
-            value = state[place] if place < len(state) else field.default
-            object.__setattr__(self, field.name, value)
+
+def _restore(record: Any, state: list[Any]) -> None:
+    """A pickle from an earlier version lacks the last fields, which get their defaults."""
+    for place, field in enumerate(fields(record)):
+        value = state[place] if place < len(state) else field.default
+        object.__setattr__(record, field.name, value)
+
+
+for _kind in (*get_args(Record), Progress, RunInfo):
+    _kind.__setstate__ = _restore  # type: ignore[union-attr]

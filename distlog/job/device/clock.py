@@ -9,7 +9,7 @@ import torch
 from distlog.job.device import streams
 
 
-class Mark(NamedTuple):  # released pickles of a Timer hold these, and spans
+class Mark(NamedTuple):
     host: float
     event: streams.Event | None = None
     device: torch.device | None = None

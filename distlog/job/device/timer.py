@@ -1,6 +1,6 @@
 """A timer that does not stall the device."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -53,3 +53,14 @@ class Timer:
     def __exit__(self, *exc_info: object) -> None:
         if self._end is None:
             self.stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A device's events cannot be stored, so a stopped timer keeps the time between them."""
+        start = self._start and [self._start.host]
+        end = self._end and [self.seconds]
+        return {"_device": self._device, "_start": [0.0] if end else start, "_end": end}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._device = state["_device"]
+        self._start = state["_start"] and Mark(state["_start"][0])
+        self._end = state["_end"] and Mark(state["_end"][0])

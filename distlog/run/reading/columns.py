@@ -152,6 +152,29 @@ class Columns:
         self.sources: dict[str | None, int] = {None: 0}
         self._parts: dict[str, dict[str, _Part]] = {}  # by key and kind
 
+    def to_plain(self) -> dict[str, Any]:
+        """For a pickle, which must name no private class."""
+        parts = {
+            key: {kind: tuple(part) for kind, part in kinds.items()}
+            for key, kinds in self._parts.items()
+        }
+        tables = {"phases": self.phases, "missing": self.missing, "sources": self.sources}
+        return {"heads": self.heads._asdict(), "parts": parts, **tables}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Columns":
+        """What `plain` lacks is taken to be as in 0.2.0: whole rows, each at its own count."""
+        columns = cls()
+        steps = plain["heads"]["steps"]
+        heads = {"counts": steps, "missing": np.zeros_like(steps), "sources": np.zeros_like(steps)}
+        columns.heads = Heads(**heads | plain["heads"])
+        columns.phases = plain["phases"]
+        columns.missing = plain.get("missing", columns.missing)
+        columns.sources = plain.get("sources", columns.sources)
+        for key, kinds in plain["parts"].items():
+            columns._parts[key] = {kind: _Part(*part) for kind, part in kinds.items()}
+        return columns
+
     def names(self) -> Collection[str]:
         return self._parts.keys()
 

@@ -1,6 +1,5 @@
 """Reading the files of JSON lines in a run directory, which may still be growing."""
 
-import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
@@ -125,16 +124,15 @@ class RankRow(NamedTuple):
     values: dict[str, list[float | None]]
 
 
-class RankFile:
-    """Read only on request, and no further than it went when this was made."""
+class RankFile(NamedTuple):
+    """ranks.jsonl, which is read only on request, and no further than the `size` that it had."""
 
-    def __init__(self, directory: Path) -> None:
-        self._unread = Lines(directory, "ranks.jsonl")
-        self._size = self._unread.size()
+    directory: Path
+    size: int
 
     def rows(self, wanted: Callable[[str], bool]) -> Iterator[RankRow]:
-        lines = copy.copy(self._unread)
-        return lines.read(lambda fields: parse_rank_row(fields, wanted), self._size)
+        lines = Lines(self.directory, "ranks.jsonl")
+        return lines.read(lambda fields: parse_rank_row(fields, wanted), self.size)
 
 
 def parse_rank_row(fields: dict[str, Any], wanted: Callable[[str], bool]) -> RankRow:

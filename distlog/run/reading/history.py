@@ -36,8 +36,8 @@ class History:
         self,
         columns: Columns,
         attempts: Sequence[Attempt],
-        events: Sequence[Logged] = (),
-        rank_file: RankFile | None = None,
+        events: Sequence[Logged],
+        rank_file: RankFile,
     ) -> None:
         self.columns = columns
         self.attempts = attempts
@@ -170,7 +170,7 @@ class History:
     ) -> Iterator[RankRow]:
         """The lines of ranks.jsonl, with only the `wanted` keys."""
         limit = functools.cache(self.limit)
-        for row in self.rank_file.rows(wanted) if self.rank_file else ():
+        for row in self.rank_file.rows(wanted):
             values = {
                 key: listed
                 for key, listed in row.values.items()

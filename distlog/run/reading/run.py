@@ -109,31 +109,38 @@ class Run:
         rows = set(zip(heads.steps[visible].tolist(), heads.phases[visible].tolist(), strict=True))
         return f"Run({str(self.directory)!r}, {self.status}, {len(rows)} rows)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What was read, as plain data and public records. The rest is worked out again."""
+        derived = ("rows", "events", "alerts", "keys")
+        state = {k: value for k, value in vars(self).items() if k[0] != "_" and k not in derived}
+        state["_lines"] = self._columns.to_plain()
+        state["_events"] = [tuple(logged) for logged in self._logged]
+        state["_rank_file"] = tuple(self._history.rank_file)
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "_history" not in state:  # pickled by 0.1.0, which held rows and no columns
-            self._columns = Columns()
-            self._columns.extend(parse_row(codec.row_fields(row)) for row in self.rows)
-            attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
-            self._history = History(self._columns, attempts)
+        state = state if "_lines" in state else _from_old_state(state)
+        vars(self).update({name: value for name, value in state.items() if name[0] != "_"})
+        self._sources: dict[str, Source] = {}  # so that reading on starts over
+        self._columns = Columns.from_plain(state["_lines"])
+        self._logged = [Logged(*logged) for logged in state["_events"]]
+        self._look_back(RankFile(*state["_rank_file"]))
 
     def _start_over(self) -> None:
-        self._job = Source(self.directory)
-        self._attached: dict[str, Source] = {}
+        self._sources = {"": Source(self.directory)}  # and attached ones, by their folders
         self._columns = Columns()
-        self._logged: list[Logged] = []
+        self._logged = []
 
     def _files(self) -> list[Lines]:
-        sources = self._job, *self._attached.values()
-        return [lines for source in sources for lines in (source.metrics, source.events)]
+        return [lines for one in self._sources.values() for lines in (one.metrics, one.events)]
 
     def _read_on(self) -> None:
-        if any(lines.has_shrunk() for lines in self._files()):
+        if not self._sources or any(lines.has_shrunk() for lines in self._files()):
             self._start_over()
         was_held = lock.is_held(self.directory)
-        rank_file = RankFile(self.directory)
-        find_attached(self.directory, self._attached)
-        for source in self._job, *self._attached.values():
+        rank_file = RankFile(self.directory.absolute(), Lines(self.directory, "ranks.jsonl").size())
+        find_attached(self.directory, self._sources)
+        for source in self._sources.values():
             self._columns.extend(source.metrics.read(parse_row), source.name)
             self._logged += source.new_events()
         self.skipped: int = sum(lines.skipped for lines in self._files())
@@ -149,7 +156,7 @@ class Run:
         if self.status == "running" and not was_held and not self._is_alive(last):
             self.status = last.status = "killed"
 
-    def _look_back(self, rank_file: RankFile | None) -> None:
+    def _look_back(self, rank_file: RankFile) -> None:
         """Work out what counts, of all the lines that have been read."""
         attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
         attempts[-1].status = self.status
@@ -183,6 +190,26 @@ def _describe(directory: Path) -> dict[str, Any]:
     attempt = {"attempt": 0, "status": "waiting", "start_step": 0, "total_steps": None}
     attempt |= {"world_size": 1, "started": first["attempts"][0].get("started", 0.0)}
     return {"id": first["id"], "name": "main", "config": {}, "attempts": [attempt]}
+
+
+def _from_old_state(state: dict[str, Any]) -> dict[str, Any]:
+    """0.1.0 pickled the rows and events that counted, and 0.2.0 its private objects."""
+    if "_history" in state:
+        old, rank_file = state["_columns"], state["_history"]._rank_file
+        heads = dict(zip(("steps", "phases", "times", "attempts", "ranks"), old.heads, strict=True))
+        lines = {"heads": heads, "parts": old._parts, "phases": old.phases}
+        events = state["_history"]._events
+    else:
+        columns = Columns()
+        columns.extend(parse_row(codec.row_fields(row)) for row in state["rows"])
+        lines, rank_file = columns.to_plain(), None
+        starts = [(one["attempt"], one.get("started", 0)) for one in state["attempts"]]
+        events = [(starts[-1][0], event) for event in state["events"]]
+        for alert in state["alerts"]:
+            events.append((max((n for n, at in starts if at <= alert.time), default=0), alert))
+    ranks = (rank_file._unread._path.parent, rank_file._size) if rank_file else (Path(), 0)
+    logged = [(attempt, event.step, event) for attempt, event in events]
+    return state | {"_lines": lines, "_events": logged, "_rank_file": ranks}
 
 
 def read(directory: str | os.PathLike[str]) -> Run:

@@ -182,9 +182,8 @@ def test_reading_does_not_import_torch(tmp_path):
     script = f"""
 import sys, distlog
 from distlog.view.main import main
-from distlog.run.reader import Run
 fixture = {str(FIXTURES / "format1/run")!r}
-assert isinstance(distlog.read(fixture), Run) and "Logger" in dir(distlog)
+assert isinstance(distlog.read(fixture), distlog.Run) and "Logger" in dir(distlog)
 assert not hasattr(distlog, "Loger")
 page = {str(tmp_path / "report.html")!r}
 for command in (["show"], ["export", "--to=csv", "--out=-"], ["report", "--out", page]):
