@@ -14,8 +14,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from distlog.primitives.collectives.gathering import posted
-from distlog.primitives.collectives.gathering.share import Share, checked_options
+from distlog.primitives.collectives.gather import checked_options, decide
+from distlog.primitives.collectives.gathering.leaves import Share
 from distlog.primitives.collectives.rollcall import RollCall
 from distlog.sinks.formatting import seconds
 from scripts.bench.turns import compare, repeated, say, take_turns
@@ -66,7 +66,7 @@ def main(scratch):
     def attend(rank, turn):
         # Batches differ between ranks and between calls, so no verdict is met twice in a row.
         card = cards[(rank + turn) % len(cards)]
-        return roll_calls[rank].attend("gather", card, posted.decide, None)[0] == "agreed"
+        return roll_calls[rank].attend("gather", card, decide, None)[0] == "agreed"
 
     def barrier(rank, turn):
         if stores[rank].add(f"barrier/{turn}", 1) == len(RANKS):
@@ -92,6 +92,6 @@ def main(scratch):
     compare(work, results, within=["a barrier through the store"])
     judged = [{rank: json.loads(cards[(rank + n) % 7])[2] for rank in RANKS} for n in range(7)]
     began = time.thread_time()
-    sizes = [len(posted.decide(one)[0]) for one in judged]
+    sizes = [len(decide(one)[0]) for one in judged]
     cost = seconds((time.thread_time() - began) / len(judged))
     say(f"    the last rank makes the plan in {cost}; it has {max(sizes):,} bytes before packing")

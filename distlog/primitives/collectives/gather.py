@@ -1,27 +1,47 @@
-"""Gathering batches along any axis."""
+"""Gathering batches along any axis.
 
+Each rank takes its data apart into leaves, and describes them in the roll call. The verdict is a
+plan, by which the leaves' bytes cross in one exchange. Then the rows are put in order.
+"""
+
+import base64
+import itertools
+import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from distlog.job.checks import whole_number
 from distlog.job.device import streams
 from distlog.job.device.transfer import as_bytes
 from distlog.job.eager import eager
-from distlog.job.notice import warn_caller
-from distlog.primitives.collectives.exchange import exchange, wire_for
-from distlog.primitives.collectives.gathering import posted
-from distlog.primitives.collectives.gathering.leaves import like_original, padded
-from distlog.primitives.collectives.gathering.order import reorder
-from distlog.primitives.collectives.gathering.packing import Layout, layout_for
-from distlog.primitives.collectives.gathering.plan import ITEM_TENSORS_PATH, Joint
-from distlog.primitives.collectives.gathering.share import Share, checked_options, fill_value
-from distlog.primitives.collectives.gathering.tree import map_leaves, name_leaf
+from distlog.primitives.collectives.exchange import Received, exchange, upload, wire_for
+from distlog.primitives.collectives.gathering.leaves import (
+    INDEX_PATH,
+    ITEM_TENSORS_PATH,
+    Leaf,
+    Share,
+    like_original,
+)
+from distlog.primitives.collectives.gathering.plan import (
+    Joint,
+    Plan,
+    has_samples,
+    make_plan,
+    place_of,
+    read_plan,
+)
 from distlog.primitives.collectives.rollcall import Group, agree, members, process_group
 
-_has_warned = False
+# Small host leaves ride on the roll call, which saves crossing the process group after it. Every
+# rank reads all of these bytes from the store, so they must stay few.
+_MOST_POSTED_PER_RANK = 2**11
+_MOST_POSTED = 2**14
+
+Array: TypeAlias = np.ndarray[Any, Any]
 
 
 @eager
@@ -31,7 +51,7 @@ def gather(
     dim: int = 0,
     order: str = "rank",
     length: int | None = None,
-    index: torch.Tensor | np.ndarray[Any, Any] | Sequence[int] | None = None,
+    index: torch.Tensor | Array | Sequence[int] | None = None,
     dst: int | None = None,
     group: Group = None,
     timeout: float | None = None,
@@ -48,48 +68,122 @@ def gather(
     detached, and lies on the caller's devices.
 
     With `lists="batch"` every list is a batch, and each item, such as a record or a tensor of any
-    shape, stays whole. With `"structure"` other lists are joined position by position; `None`
-    does that too, but warns once of a list that looks like samples. `pad` is a number with which
-    to fill a leaf's other axes up to the largest rank's size.
+    shape, stays whole. With `"structure"` other lists are joined position by position. With
+    neither, a list like `[x, y]`, whose tensors differ in dtype or number of axes, is structure,
+    and one that could be samples raises. `pad` is a number with which to fill a leaf's other axes
+    up to the largest rank's size.
 
     `order="rank"` puts rank 0's rows first. `order="interleave"` undoes `DistributedSampler`'s
     striding, and `length` then drops its padding. Instead of those, `index` (one dataset index per
-    row) sorts the rows and drops repeats. With `dst`, other ranks than that one get None.
+    row) sorts the rows and drops the sampler's repeats; a sample may have several rows. With
+    `dst`, other ranks than that one get None.
 
-    >>> gather({"y": torch.tensor([20, 10, 20]), "name": ["b", "a", "b"]}, index=[2, 1, 2])
-    {'y': tensor([10, 20]), 'name': ['a', 'b']}
+    >>> gather({"y": torch.tensor([20, 21, 10]), "name": ["b", "b", "a"]}, index=[2, 2, 1])
+    {'y': tensor([10, 20, 21]), 'name': ['a', 'b', 'b']}
     >>> gather([{"tokens": [7, 8]}, {"tokens": [9]}], lists="batch", index=[1, 0])
     [{'tokens': [9]}, {'tokens': [7, 8]}]
     """
     group = process_group(group, "gather")
-    ranks, share = members(group, "gather"), Share(dim, lists)
+    ranks = members(group, "gather")
+    share = Share(dim, lists)
 
     def describe_own() -> tuple[str, str | None]:
         options = checked_options(
             ranks, dim=dim, order=order, length=length, index=index, dst=dst, lists=lists, pad=pad
         )
         description = share.read(data, index, options)
-        return description, posted.post(share.leaves, len(ranks)) if len(ranks) > 1 else None
+        return description, _posted(share.leaves, len(ranks)) if len(ranks) > 1 else None
 
-    plan, texts = agree("gather", describe_own, posted.decide, group, timeout)
-    layout = layout_for(plan)
+    verdict, texts = agree("gather", describe_own, decide, group, timeout)
+    plan = read_plan(verdict)
     if len(ranks) == 1:
-        joined = {path: _alone(joint, share) for path, joint in layout.joints.items()}
+        joined = {path: _alone(joint, share) for path, joint in plan.joints.items()}
     else:
-        joined = _cross(layout, share, texts, pad, group, None if dst is None else ranks.index(dst))
-    # Only now, so that a filter which turns warnings into errors leaves no rank waiting.
-    _warn_once(share)
+        joined = _cross(plan, share, texts, pad, group, None if dst is None else ranks.index(dst))
     if dst is not None and len(ranks) > 1 and dst != dist.get_rank():
         return None
-    _decode_lists(joined, layout, share)
+    _decode_lists(joined, plan, share)
     if index is not None or order == "interleave":
-        reorder(joined, layout.joints.values(), length)
+        _reorder(joined, plan, length)
 
-    def restore(path: str, _: Any) -> Any:
-        kind = layout.joints[path].kind
-        return None if kind == "None" else like_original(share.leaves[path], kind, joined[path])
+    def new_leaf(path: str) -> Any:
+        return like_original(share.leaves[path], plan.joints[path].kind, joined[path])
 
-    return map_leaves(data, restore, lambda path, _: path in share.leaves)
+    return share.rebuilt(data, new_leaf)
+
+
+def checked_options(
+    ranks: list[int],
+    *,
+    dim: Any,
+    order: Any,
+    length: Any,
+    index: Any,
+    dst: Any,
+    lists: Any,
+    pad: Any,
+) -> dict[str, Any]:
+    """The options as plain data, which all ranks must share."""
+    if type(dim) is not int and not isinstance(dim, numbers.Integral):
+        raise TypeError(f"gather: dim must be an integer, not {type(dim).__name__}")
+    if order not in ("rank", "interleave"):
+        raise ValueError(f"gather: unknown order {order!r}; use 'rank' or 'interleave'")
+    if lists not in (None, "batch", "structure"):
+        raise ValueError(f"gather: unknown lists={lists!r}; use 'batch' or 'structure'")
+    if index is not None and (order != "rank" or length is not None):
+        raise ValueError("gather: index= already orders and trims rows; drop order= and length=")
+    if length is not None and order != "interleave":
+        raise ValueError("gather: length= drops padding only with order='interleave'; add that")
+    if dst is not None and dst not in ranks:
+        raise ValueError(f"gather: dst={dst!r} is not a global rank of this group")
+    return {
+        "dim": int(dim),
+        "order": "'rank'" if order == "rank" else "'interleave'",
+        "length": None if length is None else whole_number("gather: length", length),
+        "index": None if index is None else "'given'",
+        "dst": None if dst is None else int(dst),
+        "lists": "'batch'" if lists == "batch" else "'structure'",
+        "pad": None if pad is None else repr(_fill_value(pad)),  # as text, since NaN != NaN
+    }
+
+
+def _fill_value(pad: Any) -> float:
+    if not isinstance(pad, numbers.Real | np.bool_):
+        raise TypeError(f"gather: pad must be the number to fill with, not a {type(pad).__name__}")
+    number: Any = pad
+    is_whole = isinstance(pad, numbers.Integral) or (
+        abs(float(pad)) < 2**63 and float(pad) % 1 == 0
+    )
+    return int(number) if is_whole else float(number)
+
+
+def _posted(leaves: dict[str, Leaf], count: int) -> str | None:
+    """The bytes of this rank's host leaves as text, or None if they are too many."""
+    room = min(_MOST_POSTED_PER_RANK, _MOST_POSTED // count)
+    parts = {}
+    for path, (_, form, payload) in leaves.items():
+        if payload is not None and form.rows and not form.on_accelerator:
+            if type(payload) is not torch.Tensor or (room := room - payload.nbytes) < 0:
+                return None
+            parts[place_of(path, payload.dtype)] = payload
+    data = b"".join(as_bytes(parts[place]).numpy().tobytes() for place in sorted(parts))
+    return base64.b64encode(data).decode()
+
+
+def decide(cards: dict[int, Any]) -> tuple[str, list[str] | None]:
+    """From each rank's description and posted bytes, to the plan, and those bytes if all posted."""
+    plan = make_plan(tuple((rank, card[0]) for rank, card in cards.items()))
+    texts = [card[1] for card in cards.values()]
+    return plan, None if None in texts else texts
+
+
+def _unposted(texts: list[str], sizes: list[int]) -> Received:
+    data = bytearray().join(
+        base64.b64decode(text).ljust(size) for text, size in zip(texts, sizes, strict=True)
+    )
+    # Cloned, because a tensor over a Python buffer is neither aligned nor resizable.
+    buffer = torch.frombuffer(data, dtype=torch.uint8).clone()
+    return Received(buffer, [0, *itertools.accumulate(sizes[:-1])])
 
 
 def _alone(joint: Joint, share: Share) -> Any:
@@ -99,20 +193,20 @@ def _alone(joint: Joint, share: Share) -> Any:
 
 
 def _cross(
-    layout: Layout, share: Share, texts: list[str] | None, pad: Any, group: Any, dst: int | None
+    plan: Plan, share: Share, texts: list[str] | None, pad: Any, group: Any, dst: int | None
 ) -> dict[str, Any]:
     """Each leaf's rows in rank order, by path. `dst` goes by rank within the group."""
     own = dist.get_rank(group)
     joined: dict[str, Any] = {}
-    for on_accelerator, packing in layout.packings.items():
-        if not on_accelerator and layout.takes_host_bytes and texts and any(texts):
-            received = posted.receive(texts, packing.sizes)
+    for on_accelerator, packing in plan.packings.items():
+        if not on_accelerator and plan.takes_host_bytes and texts and any(texts):
+            received = _unposted(texts, packing.sizes)
         else:
             parts = []
             for joint in packing.joints:
                 if joint.extents[own] and (payload := share.leaves[joint.path].payload) is not None:
                     if joint.is_padded:
-                        payload = padded(payload, joint.shape, joint.axis, fill_value(pad))
+                        payload = _padded(payload, joint.shape, joint.axis, _fill_value(pad))
                     parts.append(as_bytes(payload))
             wire = wire_for(group, share.accelerators(), on_accelerator)
             received = exchange(parts, packing.sizes, wire, dst)
@@ -122,12 +216,23 @@ def _cross(
     return joined
 
 
-def _decode_lists(joined: dict[str, Any], layout: Layout, share: Share) -> None:
-    lists = [joint for joint in layout.joints.values() if joint.kind == "list"]
+def _padded(tensor: torch.Tensor, shape: list[int], axis: int, fill: float) -> torch.Tensor:
+    """The tensor, filled up at the end of each other axis to that axis's size in `shape`."""
+    tensor = torch.atleast_1d(tensor)
+    shape = [*shape[:axis], tensor.shape[axis], *shape[axis + 1 :]]
+    if list(tensor.shape) == shape:
+        return tensor
+    whole = tensor.new_full(shape, fill)
+    whole[tuple(map(slice, tensor.shape))] = tensor
+    return whole
+
+
+def _decode_lists(joined: dict[str, Any], plan: Plan, share: Share) -> None:
+    lists = [joint for joint in plan.joints.values() if joint.kind == "list"]
     if not lists:
         return
     on_device: Sequence[torch.Tensor | None] = [None] * len(lists[0].extents)
-    if (joint := layout.joints.get(ITEM_TENSORS_PATH)) is not None:
+    if (joint := plan.joints.get(ITEM_TENSORS_PATH)) is not None:
         tensors = joined[ITEM_TENSORS_PATH]
         if joint.on_accelerator and tensors.is_cpu:  # as gloo delivers them
             tensors = tensors.to(next(iter(share.accelerators()), streams.active_device()))
@@ -141,12 +246,51 @@ def _decode_lists(joined: dict[str, Any], layout: Layout, share: Share) -> None:
         joined[joint.path] = items
 
 
-def _warn_once(share: Share) -> None:
-    global _has_warned
-    if not _has_warned and (path := share.doubtful_list()) is not None:
-        _has_warned = True
-        warn_caller(
-            f"gather: {name_leaf(path)} is a list that looks like samples, but it was taken as "
-            "structure: each item is joined with the item at that position on the other ranks. "
-            "Pass lists='batch' to keep the items whole, or lists='structure' if you mean this."
-        )
+def _reorder(joined: dict[str, Any], plan: Plan, length: int | None) -> None:
+    """Sort by the gathered index if there is one, and otherwise interleave the ranks."""
+    by_index = None
+    if INDEX_PATH in joined:
+        by_index = _rows_by_index(joined[INDEX_PATH].cpu().numpy(), plan.joints[INDEX_PATH].rows)
+    for joint in filter(has_samples, plan.joints.values()):
+        rows = by_index
+        if rows is None:
+            place_in_rank = np.concatenate([np.arange(count) for count in joint.rows])
+            rows = np.argsort(place_in_rank, kind="stable")[:length]
+        batch = joined[joint.path]
+        if joint.kind == "list":
+            joined[joint.path] = [batch[row] for row in rows.tolist()]
+        else:
+            chosen = upload(torch.from_numpy(rows), batch.device)
+            # Selected as bytes, because index_select lacks kernels for some dtypes.
+            raw = as_bytes(batch).view(*batch.shape, batch.itemsize)
+            picked = raw.index_select(joint.axis, chosen)
+            joined[joint.path] = picked.view(batch.dtype).squeeze(-1)
+
+
+def _rows_by_index(ids: Array, counts: list[int]) -> Array:
+    """The rows in the order of their `ids`, without a sampler's repeats. `counts` is by rank."""
+    ranks = np.repeat(np.arange(len(counts)), counts)
+    _, firsts, samples = np.unique(ids, return_index=True, return_inverse=True)
+    # DistributedSampler never gives a rank one sample twice, so the lowest rank's rows are all.
+    rows = np.flatnonzero(ranks == ranks[firsts][samples])
+    if len(np.unique(np.bincount(samples[rows]))) > 1:  # some samples have more rows than others
+        by_rank = np.split(rows, np.searchsorted(ranks[rows], range(1, len(counts))))
+        rows = np.concatenate([own[: _rows_before_restart(ids[own])] for own in by_rank])
+    return rows[np.argsort(ids[rows], kind="stable")]
+
+
+def _rows_before_restart(ids: Array) -> int:
+    """Accelerate fills a rank's last batch by starting over, and stops when the batch is full.
+
+    Whole rounds are no such padding: they are several rows for every sample.
+
+    >>> [_rows_before_restart(np.array(ids)) for ids in ([5, 5, 7, 7, 5, 5], [5, 7, 5, 7])]
+    [4, 4]
+    """
+    starts = np.flatnonzero(np.diff(ids, prepend=ids[:1] - 1))
+    order = ids[starts]
+    count = len(np.unique(order))
+    stops_short = count > 0 and len(order) % count > 0
+    if stops_short and np.array_equal(order[count:], order[:-count]):
+        return int(starts[count])
+    return len(ids)

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from distlog import gather
 from distlog.primitives.collectives import exchange
-from distlog.primitives.collectives.gathering import posted
+from distlog.primitives.collectives import gather as gathering
 from tests.support.ranks import on_ranks
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -54,13 +54,13 @@ def random_tree(rng, size, dim, depth=0):
 
 
 def check_random_trees(rank):
-    small, most_posted = exchange._SMALL, posted._MOST_PER_RANK
+    small, most_posted = exchange._SMALL, gathering._MOST_POSTED_PER_RANK
     for size in (1, 2, 3, 4):
         members = list(range(4 - size, 4))
         group = dist.new_group(members)
         for seed in range(40 if rank in members else 0):
             exchange._SMALL = small if seed % 2 else 0  # the routes that large batches take
-            posted._MOST_PER_RANK = 0 if seed % 3 else most_posted
+            gathering._MOST_POSTED_PER_RANK = 0 if seed % 3 else most_posted
             rng = random.Random(seed)
             torch.manual_seed(seed)
             dim, dst = rng.randint(-3, 2), rng.choice([None, None, *members])
@@ -74,6 +74,28 @@ def check_random_trees(rank):
 @pytest.mark.ranks
 def test_random_trees_match_cat_at_one_to_four_ranks():
     on_ranks(4, check_random_trees)
+
+
+def check_several_rows_for_a_sample(rank):
+    from accelerate.data_loader import BatchSamplerShard
+
+    def check(ids, counts):
+        """Each row says which sample it is of, and which of that sample's rows it is."""
+        seen = collections.Counter()
+        rows = [seen.update([i]) or 10 * i + (seen[i] - 1) % counts[i] for i in ids]
+        expected = [10 * i + row for i, count in enumerate(counts) for row in range(count)]
+        got = gather({"list": rows, "tensor": torch.tensor(rows).long()}, index=ids)
+        assert got["list"] == got["tensor"].tolist() == expected
+
+    for length in (2, 5, 7, 9, 13):
+        ragged = [3 - i % 3 for i in range(length)]
+        strided = list(DistributedSampler(range(length), seed=length))
+        check(strided * 3, [3] * length)
+        check(random.Random(rank).sample(strided * 4, 4 * len(strided)), [4] * length)
+        shard = BatchSamplerShard(BatchSampler(range(length), 3, False), 3, rank)
+        for ids in (strided, [i for batch in shard for i in batch]):
+            for counts in ([1] * length, [3] * length, ragged):
+                check([i for i in ids for _ in range(counts[i])], counts)
 
 
 def check_three_ranks(rank):
@@ -93,6 +115,8 @@ def check_three_ranks(rank):
     same(gather(np.array(ids, np.uint16), index=ids), np.arange(7, dtype=np.uint16))
     assert gather(list(range(rank, 7, 3)), order="interleave") == list(range(7))
     same(gather(torch.ones(0, 2), index=[]), torch.ones(0, 2))
+
+    check_several_rows_for_a_sample(rank)
 
     lopsided = torch.arange(2**20 if rank == 1 else 1)
     same(gather(lopsided), torch.cat([torch.arange(1), torch.arange(2**20), torch.arange(1)]))
@@ -135,7 +159,7 @@ def check_two_ranks(rank):
 
     for tree in (sources, [*sources, torch.rand(2**18)], [*sources, torch.ones(2**18 + rank)]):
         before = dist.group.WORLD._get_sequence_number_for_group()
-        got = gather(tree)
+        got = gather(tree, lists="structure")
         assert dist.group.WORLD._get_sequence_number_for_group() == before + 1
         same(got[: len(sources)], [torch.cat([source, source]) for source in sources])
     same(gather(image[0]), image[0].repeat(2, 1, 1))  # so small that it rides on the roll call
@@ -145,6 +169,15 @@ def check_two_ranks(rank):
 @pytest.mark.ranks
 def test_forms_and_memory_layouts():
     on_ranks(2, check_two_ranks)
+
+
+def test_a_field_may_have_the_name_of_a_tensors_attribute():
+    fields = {"dtype": torch.bfloat16, "shape": "wide", "ndim": torch.ones(2), "items": None}
+    for kind in (dataclasses.make_dataclass("A", fields), collections.namedtuple("B", fields)):
+        got = gather(kind(**fields))
+        assert (type(got), got.dtype, got.shape) == (kind, torch.bfloat16, ["wide"])
+        assert (got.ndim.tolist(), got.items) == ([1, 1], None)
+    assert gather(collections.UserDict(dtype="half")) == {"dtype": ["half"]}
 
 
 def test_one_process_needs_no_group_and_never_aliases_its_input():

@@ -3,11 +3,9 @@
 import collections
 import dataclasses
 import enum
-import importlib
 import math
 import pickle
 import random
-import warnings
 from pathlib import Path, PurePosixPath
 from unittest import mock
 
@@ -20,7 +18,6 @@ from distlog import RankMismatchError, gather
 from tests.support.ranks import on_ranks, raised
 
 Box = collections.namedtuple("Box", "corners label")
-module = importlib.import_module("distlog.primitives.collectives.gather")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -76,7 +73,8 @@ def check_random_items(rank):
                 own = (ids + ids[:2])[place::size]
                 options = {"order": "interleave", "length": len(ids)}
             else:
-                own = rng.sample(ids * 2, 2 * len(ids))[place::size]
+                own = rng.sample(ids, len(ids))
+                own = (own * 3)[: -(-len(ids) // size) * size][place::size]
                 options = {"index": own}
             dst = rng.choice([None, None, *members])
             data = {"items": [samples[i] for i in own], "ids": (torch.tensor(own).long(), None)}
@@ -130,12 +128,14 @@ def check_examples(rank):
     found = raised(gather, [Local(1)][:rank], lists="batch")
     assert found is None if rank else "a class that this rank cannot find" in str(found)
 
-    with warnings.catch_warnings(action="error"):
-        module._has_warned = False
-        assert (type(raised(gather, [[rank]] if rank else [()])), gather([[rank]])) == (
-            UserWarning,
-            [[0, 1, 2]],
-        )
+    for sizes in ([2, 2, 2], [2, 1, 0], [1, 0, 0]):  # a full batch, and the last of an epoch
+        for item in (torch.ones(3, 4, 4), torch.ones(50 + rank), {"boxes": torch.ones(rank, 4)}):
+            error = raised(gather, {"x": [item] * sizes[rank]})
+            assert type(error) is ValueError
+            assert str(error).startswith("gather: leaf 'x' is a list whose items could be samples")
+        x, y = gather([torch.ones(sizes[rank], 2), torch.ones(sizes[rank])])
+        assert (x.shape, y.shape) == ((sum(sizes), 2), (sum(sizes),))
+    assert gather([["a", None], [None], []][rank]) == ["a", None, None]
 
 
 def check_all(rank):
@@ -171,39 +171,40 @@ X = torch.ones(2, 3)
 
 
 @pytest.mark.parametrize(
-    ("data", "warns"),
+    "data",
     [
-        ([{"id": 0, "text": "a"}], True),
-        ({"tokens": [[1, 2], [3]]}, True),
-        ([("a", 1), ("b", 2)], True),
-        (["a", None], True),
-        ([{"boxes": X}, {"boxes": X}], True),
-        ([Detection(X), Detection(X)], True),
-        ([X, X[:1]], True),
-        ([X, X], False),
-        ([X, torch.ones(2), ["a", "b"]], False),
-        ([{"x": X}, {"y": X}], False),
-        (({"id": 0}, {"id": 1}), False),
-        (["a", "b"], False),
-        ([None], False),
+        [{"id": 0, "text": "a"}],
+        {"tokens": [[1, 2], [3]]},
+        [("a", 1), ("b", 2)],
+        [{"x": X}, {"y": X}],
+        [Detection(X), Detection(X)],
+        [X],
+        [X, X],
+        [X, X[:1].numpy()],
+        [X, None],
+        [0.0, torch.tensor(0.5)],
+        [np.array(["a"]), np.array(["bc"])],
+        [torch.ones(2), [X, X]],
     ],
 )
-def test_one_warning_about_a_list_that_looks_like_samples(monkeypatch, data, warns):
-    monkeypatch.setattr(module, "_has_warned", False)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        gather(data, lists="batch")
-        expected = spelled(gather(data, lists="structure"))
-        assert caught == []
-        assert spelled(gather(data)) == spelled(gather(data)) == expected
-    assert [("lists='batch'" in str(w.message), w.filename) for w in caught] == (
-        [(True, __file__)] * warns
-    )
+def test_a_list_that_could_be_samples_needs_lists(data):
+    with pytest.raises(ValueError, match=r"lists='batch'.*lists='structure'"):
+        gather(data)
+    assert spelled(gather(data, lists="batch")) == spelled(data)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [[X, X.long()], [X, X[:, 0], None], [X, ("a", "b")], [X, {"y": X}], (X, X), ({"x": X}, {"x": X})],
+)
+def test_items_of_different_kinds_and_tuples_are_structure(data):
+    assert spelled(gather(data, order="interleave", length=2)) == spelled(data)
 
 
 def test_bad_items_and_pads():
     loop = []
     loop.append(loop)
-    for lists in (None, "batch"):
+    for lists in ("structure", "batch"):
         with pytest.raises(ValueError, match="nested more than 32 deep"):
             gather(loop, lists=lists)
     with pytest.raises(ValueError, match="meta device"):

@@ -23,10 +23,10 @@ MISMATCHES = {
         {"y": X} | ({"z": X} if odd else {})
     ),
     "the data is a list of 1 item on ranks 0-1 but an empty list on rank 2; if each item is": (
-        lambda odd: gather([] if odd else [X])
+        lambda odd: gather([] if odd else [X], lists="structure")
     ),
     "leaf 'a.b' is a list of 1 item on ranks 0-1 but a list of 2 items on rank 2": lambda odd: (
-        gather({"a.b": [{"x": X}] * (1 + odd)})
+        gather({"a.b": [{"x": X}] * (1 + odd)}, lists="structure")
     ),
     "leaf 'y' is a dict on ranks 0-1 but None on rank 2": lambda odd: gather(
         {"y": None if odd else {"x": X}}

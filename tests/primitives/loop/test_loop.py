@@ -74,7 +74,7 @@ def test_unpadded_refuses_what_it_cannot_know():
         data.DataLoader(range(4), batch_sampler=[[0, 1]]),
         data.DataLoader(data.ChainDataset([])),
     ):
-        with pytest.raises(TypeError, match="cannot tell which rows are padding"):
+        with pytest.raises(TypeError, match=r"cannot tell which rows.*leave unpadded out"):
             distlog.unpadded(loader)
 
 

@@ -25,6 +25,14 @@ class Stream(data.IterableDataset):
         return iter(range(self.length))
 
 
+class Backwards(data.Sampler):
+    def __len__(self):
+        return 11
+
+    def __iter__(self):
+        return reversed(range(11))
+
+
 def real(batches):
     rows = []
     for batch, n in batches:
@@ -79,6 +87,10 @@ def evaluate_in_every_mode(rank):
         seen["whole batches", length] = real(distlog.unpadded(prepare(loader))), range(length)
         loader = prepare(skip_first_batches(data.DataLoader(range(length + 2), 2), 1))
         seen["skipped first", length] = real(distlog.unpadded(loader)), range(2, length + 2)
+    for dispatch in (False, True):
+        loader = data.DataLoader(range(11), 2, sampler=Backwards())
+        loader = prepare(loader, dispatch_batches=dispatch)
+        seen["own sampler", dispatch] = real(distlog.unpadded(loader)), range(11)
     divided = data.DataLoader(range(9), 2, sampler=data.DistributedSampler(range(9)))
     refused = [
         prepare(divided),

@@ -5,7 +5,7 @@ import enum
 import functools
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -16,7 +16,6 @@ from msgspec import msgpack
 from distlog.job.checks import check_nesting
 from distlog.job.device.tensors import plain
 from distlog.job.device.transfer import as_bytes
-from distlog.primitives.collectives.gathering.tree import joined_strings
 
 _NATIVE = frozenset({str, bytes, int, float, bool, type(None)})
 _Tag = enum.IntEnum(
@@ -29,6 +28,14 @@ _PATHS = (Path, PureWindowsPath, PurePosixPath, PurePath)
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def joined_strings(items: Sequence[Any]) -> str | None:
+    """The items between NULs, if all are strings. Quicker than to look at each one's type."""
+    try:
+        return "\0".join(items)
+    except TypeError:
+        return None
 
 
 class ItemCodec:

@@ -1,4 +1,4 @@
-"""Deciding, from every rank's leaves, what a gather will send. A function of plain data."""
+"""Deciding, from every rank's leaves, what a gather will send and where each leaf lies in it."""
 
 import functools
 import json
@@ -8,20 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from distlog.job.errors import RankMismatchError
-from distlog.primitives.collectives.gathering.leaves import Form
-from distlog.primitives.collectives.gathering.tree import name_leaf
+from distlog.primitives.collectives.gathering.leaves import (
+    INDEX_PATH,
+    ITEM_TENSORS_PATH,
+    Description,
+    LeafForm,
+    name_leaf,
+)
 from distlog.primitives.collectives.rollcall import contrast
-
-# Leaves of gather's own: the dataset indices, and the bytes of lists' tensors on an accelerator.
-INDEX_PATH, ITEM_TENSORS_PATH = "index=", "lists="
-
-
-class Description(NamedTuple):
-    """One rank's part in a gather. `containers` serves only to explain a mismatch."""
-
-    options: dict[str, Any]
-    forms: dict[str, Form]
-    containers: dict[str, str]
 
 
 class Joint(NamedTuple):
@@ -49,17 +43,23 @@ def make_plan(posted: tuple[tuple[int, str], ...]) -> str:
         if any(card.options[name] != value for card in others):
             differing = contrast((rank, card.options[name]) for rank, card in cards.items())
             raise RankMismatchError(f"gather: {name} is {differing}; pass the same on all ranks")
+    if unclear := [path for card in parsed.values() for path in card.unclear_lists]:
+        raise ValueError(
+            f"gather: {name_leaf(min(unclear))} is a list whose items could be samples or "
+            "structure. Pass lists='batch' to keep each item whole, or lists='structure' to join "
+            "it with the item at that position on the other ranks"
+        )
     for card in others:
         if unshared := card.forms.keys() ^ first.forms.keys():
             raise RankMismatchError(_explain_structure(min(unshared), cards))
     if others:
         pad = first.options["pad"]
         joints = [
-            _join(path, {rank: Form(*card.forms[path]) for rank, card in cards.items()}, pad)
+            _join(path, {rank: LeafForm(*card.forms[path]) for rank, card in cards.items()}, pad)
             for path in first.forms
         ]
     else:
-        joints = [_repeat(path, Form(*form), len(cards)) for path, form in first.forms.items()]
+        joints = [_repeat(path, LeafForm(*form), len(cards)) for path, form in first.forms.items()]
     if (length := first.options["length"]) is not None:
         for joint in joints:
             if has_samples(joint) and sum(joint.rows) < length:
@@ -97,7 +97,7 @@ def _explain_structure(unshared: str, cards: dict[int, Description]) -> str:
     return f"gather: {name_leaf(path)} is {differing}; {fix}"
 
 
-def _join(path: str, forms: dict[int, Form], pad: str | None) -> Joint:
+def _join(path: str, forms: dict[int, LeafForm], pad: str | None) -> Joint:
     # An empty batch says nothing of shape or dtype, so it takes those of the other ranks.
     telling = {rank: form for rank, form in forms.items() if form.rows or form.kind == "None"}
     model = next(iter(telling.values()), None) or max(forms.values(), key=_detail)
@@ -127,14 +127,14 @@ def _join(path: str, forms: dict[int, Form], pad: str | None) -> Joint:
     return Joint(path, model.kind, model.dtype, shape, model.axis, extents, rows, *flags)
 
 
-def _repeat(path: str, form: Form, count: int) -> Joint:
+def _repeat(path: str, form: LeafForm, count: int) -> Joint:
     """`_join`, for ranks that all have the same form."""
     extents, rows = [_extent(form)] * count, [form.rows] * count
     shape = list(form.shape)
     return Joint(path, form.kind, form.dtype, shape, form.axis, extents, rows, form.on_accelerator)
 
 
-def _extent(form: Form) -> int:
+def _extent(form: LeafForm) -> int:
     return form.shape[form.axis] if form.rows else 0
 
 
@@ -147,10 +147,102 @@ def _holds(dtype: torch.dtype, pad: str) -> bool:
     return isinstance(number, int) and torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
 
 
-def _detail(form: Form) -> tuple[bool, int]:
+def _detail(form: LeafForm) -> tuple[bool, int]:
     return form.kind != "list", len(form.shape)
 
 
-def _starred(form: Form) -> str:
+def _starred(form: LeafForm) -> str:
     sizes = ("*" if axis == form.axis else str(size) for axis, size in enumerate(form.shape))
     return f"({', '.join(sizes)})"
+
+
+class _View(NamedTuple):
+    """Arguments for `as_strided`, except that `offset` counts from the start of `rank`'s bytes."""
+
+    rank: int
+    shape: list[int]
+    strides: list[int]
+    offset: int
+
+
+class Packing:
+    """Each rank sends its leaves back to back, widest dtype first, so that all are aligned."""
+
+    def __init__(self, joints: list[Joint]) -> None:
+        self.joints = sorted(joints, key=lambda joint: place_of(joint.path, _dtype(joint)))
+        self._is_even = all(len(set(joint.extents)) == 1 for joint in self.joints)
+        self._leaves: list[tuple[Joint, torch.dtype, list[int], list[_View]]] = []
+        sizes = [0] * len(self.joints[0].extents)
+        for joint in self.joints:
+            dtype, views = _dtype(joint), []
+            row = math.prod(_shape(joint, 1)) * dtype.itemsize
+            for rank, extent in enumerate(joint.extents[:1] if self._is_even else joint.extents):
+                if extent * row:
+                    shape = _shape(joint, extent)
+                    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+                    views.append(_View(rank, shape, strides, sizes[rank] // dtype.itemsize))
+            sizes = [size + row * extent for size, extent in zip(sizes, joint.extents, strict=True)]
+            self._leaves.append((joint, dtype, _shape(joint, sum(joint.extents)), views))
+        widest = _dtype(self.joints[0]).itemsize
+        self.sizes = [-(-size // widest) * widest for size in sizes]
+
+    def unpack(self, buffer: torch.Tensor, starts: list[int]) -> dict[str, Any]:
+        """Each leaf's rows in rank order, by path. For a list, its ranks' bytes back to back."""
+        typed: dict[torch.dtype, torch.Tensor] = {}
+        joined: dict[str, Any] = {}
+        for joint, dtype, whole, views in self._leaves:
+            if not views:
+                joined[joint.path] = buffer.new_empty(whole, dtype=dtype)
+                continue
+            if dtype not in typed:
+                typed[dtype] = buffer.view(dtype)
+            source, axis, itemsize = typed[dtype], joint.axis, dtype.itemsize
+            if self._is_even:
+                # One view takes in every rank. A lone leaf along dim 0 then needs no copy at all.
+                _, shape, strides, offset = views[0]
+                shape = [*shape[:axis], len(starts), *shape[axis:]]
+                strides = [*strides[:axis], starts[1] // itemsize, *strides[axis:]]
+                stacked = source.as_strided(shape, strides, offset).contiguous()
+                joined[joint.path] = stacked.view(whole)
+                continue
+            pieces = [
+                source.as_strided(shape, strides, starts[rank] // itemsize + offset)
+                for rank, shape, strides, offset in views
+            ]
+            joined[joint.path] = torch.cat(pieces, axis)
+        return joined
+
+
+class Plan(NamedTuple):
+    """Host and accelerator leaves cross apart, so that neither has to visit the other's memory."""
+
+    joints: dict[str, Joint]
+    packings: dict[bool, Packing]  # by whether the leaves are on an accelerator
+    takes_host_bytes: bool  # just as each rank had them before it knew the plan
+
+
+@functools.lru_cache(maxsize=8)  # a loop gathers the same shapes again and again
+def read_plan(text: str) -> Plan:
+    """From what `make_plan` returned."""
+    joints = [Joint(*fields) for fields in json.loads(text)]
+    packings = {
+        side: Packing([joint for joint in joints if joint.on_accelerator == side])
+        for side in sorted({joint.on_accelerator for joint in joints})
+    }
+    alters = any(j.is_mixed or (j.is_padded and not j.on_accelerator) for j in joints)
+    return Plan({joint.path: joint for joint in joints}, packings, not alters)
+
+
+def place_of(path: str, dtype: torch.dtype) -> tuple[int, str]:
+    """The order of the leaves, which a rank can tell before it has heard from the others."""
+    return -dtype.itemsize, path
+
+
+def _dtype(joint: Joint) -> torch.dtype:
+    dtype = getattr(torch, joint.dtype)
+    assert isinstance(dtype, torch.dtype)
+    return dtype
+
+
+def _shape(joint: Joint, extent: int) -> list[int]:
+    return [*joint.shape[: joint.axis], extent, *joint.shape[joint.axis + 1 :]]
