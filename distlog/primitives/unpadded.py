@@ -9,6 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch.utils import data
 
+from distlog.job.internals import loader_progress
+
 T = TypeVar("T")
 
 # Takes how many batches came before the one that the loader has just given; returns its real rows.
@@ -124,14 +126,16 @@ def _real(rows: _Rows, before: int) -> int:
 
 def _resumed_place(base: Any, loader: Any) -> int:
     """The latest batch's place in the epoch, which a StatefulDataLoader may have begun anywhere."""
-    iterator, sampler = base._iterator, _sampler(base)
-    drawn = getattr(sampler, "yielded", getattr(iterator._sampler_iter, "samples_yielded", None))
+    if (progress := loader_progress(base)) is None:
+        raise _cannot_know("the StatefulDataLoader of this version of torchdata")
+    sampler = _sampler(base)
+    drawn = getattr(sampler, "yielded", progress.samples_drawn)
     if drawn is not None and (batches := base.batch_sampler) is not None:
-        expected = min(iterator._sampler_iter_yielded * batches.batch_size, len(sampler))
+        expected = min(progress.batches_drawn * batches.batch_size, len(sampler))
         if drawn != expected and not (batches.drop_last and drawn == len(sampler)):
             raise _cannot_know("a state that was saved with another batch size or sampler")
     reads_ahead = loader is not base and not loader.end_of_dataloader  # accelerate does, by one
-    return int(iterator._num_yielded - 1 - reads_ahead)
+    return int(progress.batches_given - 1 - reads_ahead)
 
 
 def _dispatched(loader: Any) -> _Counter:
