@@ -7,7 +7,7 @@ without the name. Add no use of a private name anywhere else.
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -70,6 +70,19 @@ def norms(tensors: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> 
     if fused := getattr(torch, "_foreach_norm", None):
         return list(fused(tensors, 2, dtype=dtype))
     return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+
+
+def own_members(module: torch.nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """Its own parameters and its children, some of which may be None. The fallback is slower."""
+    try:
+        return module._parameters, module._modules
+    except AttributeError:
+        return dict(module.named_parameters(recurse=False)), dict(module.named_children())
+
+
+def is_flattened(parameter: torch.Tensor) -> bool:
+    """Whether FSDP1 manages it. Without the mark, its shard passes for a whole parameter."""
+    return hasattr(parameter, "_fsdp_flattened")
 
 
 def use_count(tensor: torch.Tensor) -> int:

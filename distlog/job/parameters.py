@@ -8,6 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
+from distlog.job.internals import is_flattened, own_members
+
 Name: TypeAlias = tuple[str, ...]
 
 # Where torch.compile, activation checkpointing and Fabric keep the module that they wrap.
@@ -33,7 +35,7 @@ class Parameters:
                 self._add(item, name)
         else:
             self._add(model, ())
-        if any(hasattr(tensor, "_fsdp_flattened") for tensor in self.tensors):
+        if any(map(is_flattened, self.tensors)):
             raise TypeError(
                 f"{call}: FSDP1 flattens parameters and hides where their parts are; use FSDP2 "
                 "(fully_shard)"
@@ -53,13 +55,14 @@ class Parameters:
             self.names[id(item)] = name
             self.tensors.append(item)
 
-    def _walk(self, module: Any, path: Name) -> None:
+    def _walk(self, module: torch.nn.Module, path: Name) -> None:
         """Several times as fast as `named_parameters()`, which joins every name."""
-        for name, parameter in module._parameters.items():
+        parameters, children = own_members(module)
+        for name, parameter in parameters.items():
             if parameter is not None and id(parameter) not in self.names:
                 self.names[id(parameter)] = (*path, name)
                 self.tensors.append(parameter)
-        for name, child in module._modules.items():
+        for name, child in children.items():
             is_wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _WRAPPERS))
             if child is not None:
                 self._walk(child, path if is_wrapped else (*path, name))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 import torch.distributed as dist
 
+from distlog.job import internals
 from distlog.job.checks import whole_number
 from distlog.job.device.tensors import is_dtensor
 from distlog.job.eager import eager
@@ -155,7 +156,7 @@ def _by_layer(gradients: torch.Tensor, layers: dict[str, list[int]]) -> dict[str
     if not layers:
         return {}
     grouped = _select(gradients, [column for columns in layers.values() for column in columns])
-    norms = torch._foreach_norm(grouped.split([len(columns) for columns in layers.values()]))
+    norms = internals.norms(grouped.split([len(columns) for columns in layers.values()]))
     return {f"grad_norm/layer/{name}": norm for name, norm in zip(layers, norms, strict=True)}
 
 

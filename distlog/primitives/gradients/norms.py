@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from distlog.job import internals
 from distlog.job.device import streams
 from distlog.job.device.tensors import is_dtensor
 from distlog.job.errors import RankMismatchError
@@ -100,7 +101,7 @@ def _norms_of_one_kind(alike: list[torch.Tensor]) -> torch.Tensor:
         return torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt()
     # An accelerator's kernel widens each element as it reads it, and makes no copy.
     dtype = torch.float64 if streams.has_float64(alike[0]) else torch.float32
-    return torch.stack(torch._foreach_norm(alike, 2, dtype=dtype))
+    return torch.stack(internals.norms(alike, dtype))
 
 
 def _host_square(tensor: torch.Tensor) -> float:
