@@ -13,7 +13,8 @@ import statistics
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeAlias
 
-STEP_TIME = "time/step"
+from distlog.run.keys import STEP_TIME
+
 WINDOWS = 3  # in a row, to begin an episode or to end one
 _TIMES_USUAL = 1.5
 _SHARE_OF_STEP = 0.1

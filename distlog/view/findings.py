@@ -6,23 +6,23 @@ and whether a resume went back over it.
 """
 
 import functools
-import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from distlog.job.naming import PIPELINE_DIMS, name_coordinates, name_culprits
+from distlog.job.naming import name_coordinates, name_culprits
+from distlog.run.keys import STEP_TIME
 from distlog.run.manifest import Attempt
-from distlog.run.reading.history import History
 from distlog.run.reading.run import Run, history_of
 from distlog.run.records import Alert
-from distlog.run.stragglers import STEP_TIME, WINDOWS, slow_ranks
 from distlog.sinks.formatting import number
-from distlog.view.headline import flat_config, training_losses, whole
-from distlog.view.outcome import ENDINGS, Outcome, is_withdrawn, outcome_of, summary_of
+from distlog.view.headline import flat_config, training_losses
+from distlog.view.outcome import ENDINGS, Outcome, outcome_of
+from distlog.view.waits import Episode, episodes
+from distlog.view.waits import stage as stage
 
 # Shares of the time that the job was up. Every run spends some on validation, and means to.
 _LEAST_SHARE = 0.1
@@ -36,7 +36,6 @@ class Noted:
     Attributes:
         step: Where to draw it.
         is_hidden: Whether a later attempt trained that step again.
-        is_withdrawn: Whether the ranks that it gave up for lost came back.
         is_echo: Whether it only follows from the cause of its attempt's ending.
     """
 
@@ -44,7 +43,6 @@ class Noted:
     step: int
     line: str
     is_hidden: bool
-    is_withdrawn: bool
     is_echo: bool
 
 
@@ -148,8 +146,8 @@ class Findings:
             return None
         heads = self.history.heads
         own = self.history.lines_of(attempt) & (heads.phases == 0)
-        own &= (heads.steps >= attempt.start_step) & (heads.steps <= self.step)
-        if not own.any() or not (steps := self.step - heads.steps[own.argmax()]):
+        own &= heads.counts > self.history.start(attempt)
+        if not own.any() or not (steps := self.step - heads.counts[own].min()):
             return None
         return max(attempt.total_steps - self.step, 0) * float(np.ptp(heads.times[own]) / steps)
 
@@ -157,7 +155,9 @@ class Findings:
     def mesh(self) -> dict[str, int]:
         """The size of each dimension. Empty for a job that gave no mesh."""
         sizes: dict[str, int] = {}
-        for place in _places(self.outcome.attempt).values():
+        attempt = self.outcome.attempt
+        for rank in range(len(attempt.mesh.coordinates) if attempt.mesh else 0):
+            place = attempt.coordinates(rank)
             sizes |= {dim: max(at + 1, sizes.get(dim, 0)) for dim, at in place.items()}
         return sizes
 
@@ -168,7 +168,8 @@ class Findings:
     @functools.cached_property
     def config_changes(self) -> list[tuple[int, dict[str, tuple[str | None, str | None]]]]:
         """Each attempt that changed the config, with the old and the new value of each name."""
-        configs = [flat_config(one.get("config", self.run.config)) for one in self.run.attempts]
+        own = (attempt.config for attempt in self.history.attempts)
+        configs = [flat_config(self.run.config if config is None else config) for config in own]
         changes = []
         for attempt, old, new in zip(self.history.attempts[1:], configs, configs[1:], strict=False):
             pairs = {name: (old.get(name), new.get(name)) for name in old | new}
@@ -179,18 +180,18 @@ class Findings:
     @functools.cached_property
     def alerts(self) -> list[Noted]:
         outcomes = {one.attempt.attempt: one for one in self.outcomes}
-        limit = functools.cache(self.history.limit)
         noted = []
         for alert in self.run.alerts:
             outcome = outcomes.get(alert.attempt)
             cause = outcome.causes[0].alert if outcome and outcome.causes else None
-            withdrawn = is_withdrawn(alert, self.history)
-            step = alert.step
-            if outcome and alert.kind == "lost" and alert.since is None and not withdrawn:
-                step = outcome.step  # 0.2 and earlier stored where the rank was last heard
-            is_hidden = step > limit(alert.attempt)
             is_echo = alert.kind in ENDINGS[1:] and cause is not None and alert != cause
-            noted.append(Noted(alert, step, summary_of(alert), is_hidden, withdrawn, is_echo))
+            ended_by_it = outcome and outcome.attempt.status not in ("finished", "running")
+            if outcome and ended_by_it and alert.kind == "lost" and alert.since == alert.step:
+                # Versions up to 0.2 stored only where the rank was last heard.
+                noted.append(Noted(alert, outcome.step, alert.summary, outcome.is_hidden, is_echo))
+            else:
+                is_hidden = self.history.hides(alert)
+                noted.append(Noted(alert, alert.step, alert.summary, is_hidden, is_echo))
         return noted
 
     @functools.cached_property
@@ -198,7 +199,7 @@ class Findings:
         found = []
         for noted, attempt in self._alerts_of_kind("non_finite"):
             alert = noted.alert
-            culprits = alert.ranks, hosts_of(attempt, alert.ranks), attempt.attempt
+            culprits = alert.ranks, attempt.hosts_of(alert.ranks), attempt.attempt
             named = who(attempt, alert.ranks)
             found.append(Nan(alert.key, alert.step, *culprits, noted.is_hidden, named))
         return sorted(found, key=lambda nan: (nan.attempt, nan.step))
@@ -206,17 +207,10 @@ class Findings:
     @functools.cached_property
     def stragglers(self) -> list[Straggler]:
         """The costliest first."""
-        waits_in = functools.cache(lambda n: list(_waits(self.history, self._attempts[n])))
-        episodes: list[_Episode] = []
-        for noted, attempt in self._alerts_of_kind("straggler"):
-            waits = waits_in(attempt.attempt) or _waits_from_rows(self.history, noted.alert)
-            episode = _episode(noted.alert, attempt, waits)
-            same = next((one for one in episodes if one.is_continued_by(episode)), None)
-            if same:
-                same.join(episode)
-            else:
-                episodes.append(episode)
-        return sorted(map(self._straggler, episodes), key=lambda one: -one.seconds)
+        blamed = [(noted.alert, attempt) for noted, attempt in self._alerts_of_kind("straggler")]
+        return sorted(
+            map(self._straggler, episodes(self.run, blamed)), key=lambda one: -one.seconds
+        )
 
     @functools.cached_property
     def divergence(self) -> Divergence | None:
@@ -243,7 +237,7 @@ class Findings:
             if alert.kind == kind and alert.ranks and alert.attempt in self._attempts:
                 yield noted, self._attempts[alert.attempt]
 
-    def _straggler(self, episode: "_Episode") -> Straggler:
+    def _straggler(self, episode: Episode) -> Straggler:
         attempt = episode.attempt
         ranks = tuple(sorted(episode.ranks))
         total = sum(self.spent.values())
@@ -259,7 +253,7 @@ class Findings:
         return Straggler(
             key=episode.key,
             ranks=ranks,
-            hosts=hosts_of(attempt, ranks),
+            hosts=attempt.hosts_of(ranks),
             attempt=attempt.attempt,
             first_step=episode.first_step,
             last_step=episode.last_step,
@@ -281,7 +275,7 @@ class Findings:
             step = min(step for step in steps if step > last_finite)
             value = number(series.floats()[-1])
             return Divergence(key, step, f"{key!r} has been {value} since step {step:,}")
-        kept = is_finite & whole(self.history, series)
+        kept = is_finite & ~series.lacking
         steps_kept, values = series.steps[kept], series.floats()[kept]
         if len(values) < 2:
             return None
@@ -332,42 +326,17 @@ class Findings:
         for outcome in self.outcomes:
             attempt = outcome.attempt
             limit = self.history.limit(attempt.attempt)
-            steps = max(self.history.reached(attempt) - max(limit, attempt.start_step), 0)
+            steps = max(self.history.reached(attempt) - max(limit, self.history.start(attempt)), 0)
             repeated += steps
             if outcome.status != "finished" and limit > 0 and attempt.attempt not in went_wrong:
                 lost += steps
         return lost / repeated if repeated else 0.0
 
 
-def hosts_of(attempt: Attempt, ranks: Sequence[int]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, map(attempt.host, ranks))))
-
-
 def who(attempt: Attempt, ranks: Sequence[int]) -> str:
     """Such as "rank 2 on node1 (dp=1, tp=0)", as they were in that attempt."""
-    return name_culprits(ranks, hosts_of(attempt, ranks), coordinates(attempt, *ranks))
-
-
-def coordinates(attempt: Attempt, *ranks: int) -> str:
-    """Those that the ranks share, such as "dp=1, tp=0". Empty without a mesh."""
-    return name_coordinates([_place(attempt, rank) for rank in ranks])
-
-
-def stage(attempt: Attempt, rank: int) -> tuple[int, ...]:
-    """Equal for the ranks of one pipeline stage."""
-    return tuple(at for dim, at in _place(attempt, rank).items() if dim.lower() in PIPELINE_DIMS)
-
-
-def _place(attempt: Attempt, rank: int) -> dict[str, int]:
-    mesh: Any = getattr(attempt, "mesh", None)
-    if mesh is None or not 0 <= rank < len(mesh.coordinates):
-        return {}
-    return dict(zip(mesh.dims, mesh.coordinates[rank] or (), strict=False))
-
-
-def _places(attempt: Attempt) -> dict[int, dict[str, int]]:
-    mesh: Any = getattr(attempt, "mesh", None)
-    return {rank: _place(attempt, rank) for rank in range(len(mesh.coordinates) if mesh else 0)}
+    shared = name_coordinates([attempt.coordinates(rank) for rank in ranks])
+    return name_culprits(ranks, attempt.hosts_of(ranks), shared)
 
 
 def _part(key: str) -> str:
@@ -384,87 +353,3 @@ class _Cost(NamedTuple):
     what: str
     remedy: str
     least_share: float = _LEAST_SHARE
-
-
-class _Wait(NamedTuple):
-    """One window. `excess` is the seconds for each step, by timer and slow rank."""
-
-    first_step: int
-    last_step: int
-    excess: dict[tuple[str, int], float]
-
-
-@dataclass
-class _Episode:
-    attempt: Attempt
-    key: str
-    ranks: set[int]
-    first_step: int
-    last_step: int
-    seconds: dict[int, float]  # waited, by the last step of each window
-
-    def is_continued_by(self, other: "_Episode") -> bool:
-        """The ranks of one slow host are not always blamed in the same window."""
-        hosts = hosts_of(self.attempt, [*self.ranks]), hosts_of(other.attempt, [*other.ranks])
-        is_alike = self.attempt is other.attempt and self.key == other.key and hosts[0] == hosts[1]
-        return is_alike and other.first_step <= self.last_step and other.is_as_early_as(self)
-
-    def is_as_early_as(self, other: "_Episode") -> bool:
-        return sum(step < self.first_step for step in other.seconds) <= WINDOWS
-
-    def join(self, other: "_Episode") -> None:
-        self.ranks |= other.ranks
-        self.last_step = max(self.last_step, other.last_step)
-        for step, seconds in other.seconds.items():
-            self.seconds[step] = max(self.seconds.get(step, 0), seconds)
-
-
-def _episode(alert: Alert, attempt: Attempt, waits: Sequence[_Wait]) -> _Episode:
-    """From the alert's first slow window until its ranks have been calm for some windows."""
-    key = alert.key or STEP_TIME
-    earlier = [wait.first_step for wait in waits if wait.last_step <= alert.step]
-    since = alert.since or min(earlier[-WINDOWS:], default=alert.step)
-    episode = _Episode(attempt, key, set(alert.ranks), since, alert.step, {})
-    calm = 0
-    for wait in waits:
-        if wait.last_step < since:
-            continue
-        excess = max(wait.excess.get((key, rank), 0) for rank in alert.ranks)
-        calm = 0 if excess or wait.last_step <= alert.step else calm + 1
-        if calm == WINDOWS:
-            break
-        if 0 < excess < math.inf:
-            episode.seconds[wait.last_step] = excess * (wait.last_step - wait.first_step + 1)
-            episode.last_step = max(episode.last_step, wait.last_step)
-    return episode
-
-
-def _waits(history: History, attempt: Attempt) -> Iterator[_Wait]:
-    """What the writer's rule says of each of an attempt's windows in ranks.jsonl."""
-    stages = {rank: stage(attempt, rank) for rank in _places(attempt)}
-    found = {}  # of two lines for one step, the later counts
-    for row in history.rank_rows(lambda key: key.startswith("time/")):
-        if row.attempt == attempt.attempt and STEP_TIME in row.values:
-            times = {
-                key: {rank: v for rank, v in zip(row.ranks, values, strict=True) if v is not None}
-                for key, values in row.values.items()
-            }
-            found[row.step] = slow_ranks(times, stages)
-    before = attempt.start_step
-    for step in sorted(found):
-        excess = {(one.key, rank): s for one in found[step] for rank, s in one.excess.items()}
-        yield _Wait(before + 1, step, excess)
-        before = step
-
-
-def _waits_from_rows(history: History, alert: Alert) -> list[_Wait]:
-    """Version 0.1 kept no values by rank, but a row's mean and highest give the others' mean."""
-    key = alert.key or STEP_TIME
-    mean = history.series(key)
-    ranks = history.heads.ranks[mean.lines]
-    above = history.series(f"{key}_max").at(mean.steps) - mean.floats()
-    excess = np.nan_to_num(above * ranks / np.maximum(ranks - len(alert.ranks), 1)).tolist()
-    slowest = history.series(f"{key}_max_rank").at(mean.steps).tolist()
-    steps = [history.attempts[0].start_step, *mean.steps.tolist()]
-    windows = zip(steps, steps[1:], slowest, excess, strict=False)
-    return [_Wait(before + 1, step, {(key, rank): s}) for before, step, rank, s in windows]

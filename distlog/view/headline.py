@@ -7,10 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from distlog.run.keys import is_automatic, is_companion, natural_key
-from distlog.run.reading.columns import Mask, Series
 from distlog.run.reading.history import History
 
 _LOWER_IS_BETTER = frozenset(
@@ -46,26 +43,20 @@ def result(history: History, key: str) -> Result | None:
     if key not in history.keys:
         return None
     series = history.series(key)
-    kept = whole(history, series)
-    last = series.extremes().last if series.values.dtype == object else series.values.item(-1)
-    if not kept.any():
-        return Result(last, series.steps.item(-1), last_lacks_ranks=True)
-    ends = (series if kept.all() else Series._make(part[kept] for part in series)).extremes()
+    ends = series.extremes()
+    if series.lacking.all():
+        return Result(ends.last, series.steps.item(-1), last_lacks_ranks=True)
+    floats = series.floats() if series.values.dtype == object else series.values
     return Result(
-        last=last,
+        last=ends.last,
         last_step=series.steps.item(-1),
-        last_lacks_ranks=not kept[-1],
-        final=ends.last,
+        last_lacks_ranks=series.lacking.item(-1),
+        final=floats[~series.lacking].item(-1),
         lowest=ends.lowest,
         lowest_step=ends.lowest_step,
         highest=ends.highest,
         highest_step=ends.highest_step,
     )
-
-
-def whole(history: History, series: Series) -> Mask:
-    """Which values come from rows that lack no rank."""
-    return np.ones(len(series.steps), bool)
 
 
 def better(key: str) -> Literal["lowest", "highest"] | None:
@@ -97,14 +88,14 @@ def main_keys(histories: Sequence[History], most: int, patterns: Sequence[str] =
     phases = tuple(f"{name}/" for one in histories for name in one.columns.phases if name)
 
     def importance(key: str) -> tuple[object, ...]:
-        is_held_out = key.startswith(phases) or _is_held_out(key)
+        is_apart = key.startswith(phases) or is_held_out(key)
         if re.fullmatch("(.*/|train_|val_|valid_|eval_|test_)?loss", key.lower()):
-            kind = int(is_held_out)
+            kind = int(is_apart)
         else:
-            kind = 2 if is_held_out else 3 if better(key) else 4
+            kind = 2 if is_apart else 3 if better(key) else 4
         return kind, better(key) is None, key.count("/"), natural_key(key)
 
-    own = (key for key in keys if not (is_automatic(key) or is_companion(key, keys)))
+    own = (key for key in keys if not (is_automatic(key, keys) or is_companion(key, keys)))
     return sorted(own, key=importance)[:most]
 
 
@@ -112,10 +103,10 @@ def training_losses(history: History) -> list[str]:
     """The losses that were watched, or else the main key if it is one."""
     watched = [key for key in history.keys if f"{key}_max_step" in history.keys]
     keys = dict.fromkeys([*main_keys([history], 1), *watched])
-    return [key for key in keys if "loss" in key.lower() and better(key) and not _is_held_out(key)]
+    return [key for key in keys if "loss" in key.lower() and better(key) and not is_held_out(key)]
 
 
-def _is_held_out(key: str) -> bool:
+def is_held_out(key: str) -> bool:
     return bool(re.match("(val|valid|validation|eval|test)[/_]", key.lower()))
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from distlog.run.records import Alert
 ENDINGS = ("lost", "crash", "signal")  # each kind causes those after it, on the other ranks
 _LOG_BYTES = 2**22
 _MOST_LOGS = 64
-_NO_TRACE = "It left no stack, as after SIGKILL (out of memory?), os._exit or the loss of its host."
+_NO_TRACE = "It left no stack, as after SIGKILL (out of memory?), os._exit, or a dead host or link."
 _ATTEMPT_BEGINS = re.compile(r" DEBUG step \d+: rank \d+ of \d+ on .*, process \d+$", re.M)
 
 
@@ -50,13 +49,18 @@ class Outcome:
 def outcome_of(run: Run, attempt: Attempt) -> Outcome:
     history = history_of(run)
     alerts = history.alerts_of(attempt)
-    endings = [one for one in alerts if one.kind in ENDINGS and not is_withdrawn(one, history)]
+    endings = [one for one in alerts if one.kind in ENDINGS]
     first = min(endings, key=lambda alert: ENDINGS.index(alert.kind), default=None)
     causes = []
     if first:
         causes.append(_lost(run, attempt, first) if first.kind == "lost" else _repeat(first))
+    unwritten = next((alert for alert in alerts if alert.kind == "unwritten"), None)
+    if unwritten:
+        causes.append(_repeat(unwritten))
     if attempt.status == "killed":
-        causes += _writer_death(run, attempt, endings)
+        causes += _writer_death(
+            run, attempt, is_explained=bool(unwritten) or any(one.kind != "lost" for one in endings)
+        )
     if (causes or attempt.status == "running") and (stall := _last_stall(history, attempt)):
         causes.append(_repeat(stall))
 
@@ -68,32 +72,16 @@ def outcome_of(run: Run, attempt: Attempt) -> Outcome:
     return Outcome(attempt, status, is_failure, step, step > history.limit(attempt.attempt), causes)
 
 
-def summary_of(alert: Alert) -> str:
-    return alert.summary or alert.message.partition("\n")[0]
-
-
-def is_withdrawn(alert: Alert, history: History) -> bool:
-    """Whether this is a `lost` alert whose ranks all came back, as after a partition."""
-    if alert.kind != "lost":
-        return False
-    attempt = next((one for one in history.attempts if one.attempt == alert.attempt), None)
-    if attempt is None:
-        return False
-    alerts = history.alerts_of(attempt)
-    later = alerts[alerts.index(alert) :]
-    return set(alert.ranks) <= {r for one in later if one.kind == "returned" for r in one.ranks}
-
-
 def _repeat(alert: Alert) -> Cause:
     stacks = alert.message.rstrip().partition("\n")[2]
-    return Cause(summary_of(alert), stacks, alert)
+    return Cause(alert.summary, stacks, alert)
 
 
 def _lost(run: Run, attempt: Attempt, alert: Alert) -> Cause:
     stacks = (_fatal_error(run, attempt, rank) for rank in alert.ranks[:_MOST_LOGS])
     if fatal := next(filter(None, stacks), None):
-        return Cause(f"{summary_of(alert)}: {fatal.line}", fatal.detail, alert)
-    return Cause(summary_of(alert), _NO_TRACE, alert)
+        return Cause(f"{alert.summary}: {fatal.line}", fatal.detail, alert)
+    return Cause(alert.summary, _NO_TRACE, alert)
 
 
 def _last_stall(history: History, attempt: Attempt) -> Alert | None:
@@ -103,12 +91,12 @@ def _last_stall(history: History, attempt: Attempt) -> Alert | None:
         return None
     since = history.lines_of(attempt) & (history.heads.times > stalls[-1].time)
     got_past = (
-        since if attempt.status == "running" else history.heads.steps[since] > stalls[-1].step
+        since if attempt.status == "running" else history.heads.counts[since] > stalls[-1].step
     )
     return None if got_past.any() else stalls[-1]
 
 
-def _writer_death(run: Run, attempt: Attempt, endings: Sequence[Alert]) -> list[Cause]:
+def _writer_death(run: Run, attempt: Attempt, *, is_explained: bool) -> list[Cause]:
     """Why an attempt left no status. SIGKILL is suggested only where nothing else explains it."""
     history = history_of(run)
     writer = attempt.writer
@@ -118,11 +106,9 @@ def _writer_death(run: Run, attempt: Attempt, endings: Sequence[Alert]) -> list[
         return [Cause(f"{line}: {fatal.line}", fatal.detail)]
     last_row = history.heads.times[history.lines_of(attempt)].max(initial=0)
     for alert in reversed(history.alerts_of(attempt)):
-        if alert.kind == "unwritten" or (alert.kind == "disk" and alert.time >= last_row):
+        if alert.kind == "disk" and alert.time >= last_row:
             return [_repeat(alert)]
-    if any(alert.kind != "lost" for alert in endings):
-        return [Cause(line)]
-    return [Cause(line, _NO_TRACE)]
+    return [Cause(line, "" if is_explained else _NO_TRACE)]
 
 
 def _fatal_error(run: Run, attempt: Attempt, rank: int) -> Cause | None:

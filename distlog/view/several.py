@@ -9,11 +9,14 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.cells import cell_len
 
 from distlog.job.notice import notice
+from distlog.run.reading.files import ATTACHED_FOLDER
 from distlog.run.reading.run import Run, history_of, read, read_on
+from distlog.sinks.formatting import number
 from distlog.view.findings import Findings
 from distlog.view.headline import better, result
 from distlog.view.headline import flat_config as flat_config
@@ -51,11 +54,15 @@ def follow(paths: Sequence[Path]) -> Iterator[dict[str, Run]]:
         if state != shown:
             yield runs
             shown = state
-        if all(run.status != "running" for run in runs.values()):
+        if not is_live(runs):
             return
         time.sleep(max(1, 5 * (time.monotonic() - began)))  # a login node is shared
         began = time.monotonic()
         runs = _read_again(paths, runs.values())
+
+
+def is_live(runs: Mapping[str, Run]) -> bool:
+    return any(run.status in ("running", "waiting") for run in runs.values())
 
 
 def _read_again(paths: Sequence[Path], known: Iterable[Run]) -> dict[str, Run]:
@@ -80,7 +87,7 @@ def _named(runs: Sequence[Run]) -> dict[str, Run]:
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
-    if os.path.exists(folder / "run.json"):
+    if os.path.exists(folder / "run.json") or any(folder.glob(f"{ATTACHED_FOLDER}/*/run.json")):
         yield folder
     elif depth and os.access(folder, os.R_OK) and folder.is_dir():
         with os.scandir(folder) as entries:
@@ -164,9 +171,9 @@ def group_keys(runs: Mapping[str, Run], keys: Sequence[str]) -> list[str]:
         part for given in keys for part in ([given] if given in known else given.split(","))
     ):
         found = [name for name in known if name == key or name.startswith(f"{key}.")]
-        if not found:
+        if not (found or is_live(runs)):  # a live run may yet add to its config
             raise ValueError(f"--group-by: no run's config has {key!r}{suggestion(key, known)}")
-        names += found
+        names += found or [key]
     return list(dict.fromkeys(names))
 
 
@@ -188,23 +195,44 @@ def suggestion(given: str, known: Iterable[str]) -> str:
     return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
-def spread(values: Sequence[float]) -> tuple[float, float | None]:
-    """The mean, and the sample standard deviation where there are two finite values or more."""
-    mean = sum(value / len(values) for value in values)
-    if len(values) < 2 or not math.isfinite(mean):
-        return mean, None
-    return mean, statistics.stdev(value / 2 for value in values) * 2  # halves cannot overflow
+class Spread(NamedTuple):
+    """Of the last whole values of some runs. `runs` counts those that have a finite one."""
+
+    mean: float
+    std: float | None  # the sample's, which one run does not have
+    lowest: float
+    highest: float
+    runs: int
 
 
-def best(found: Mapping[str, Findings], key: str) -> str | None:
-    """The run whose last whole value is best. None unless the key's name says which end that is."""
-    results = {name: result(one.history, key) for name, one in found.items() if not one.divergence}
-    scores = {name: one.final for name, one in results.items() if one and one.final is not None}
-    return best_score(scores, key) if len(found) > 1 else None
-
-
-def best_score(scores: Mapping[str, float], key: str) -> str | None:
-    finite = {name: score for name, score in scores.items() if math.isfinite(score)}
-    if not (finite and better(key)):
+def spread_of(group: Sequence[Findings], key: str) -> Spread | None:
+    results = (result(found.history, key) for found in group)
+    finals = [one.final for one in results if one and one.final is not None]
+    values = [value for value in finals if math.isfinite(value)]
+    if not values:
         return None
-    return (min if better(key) == "lowest" else max)(finite, key=finite.__getitem__)
+    # Of halves, so that the widest spread does not overflow.
+    std = 2 * statistics.stdev(value / 2 for value in values) if len(values) > 1 else None
+    return Spread(statistics.mean(values), std, min(values), max(values), len(values))
+
+
+def spread_cells(spread: Spread | None, runs: int) -> tuple[str, str, str]:
+    """The mean with its spread, the lowest and the highest, for a group of so many `runs`."""
+    if spread is None:
+        return "-", "-", "-"
+    text = number(spread.mean)
+    if spread.std is not None:
+        text += f" ± {number(spread.std)}"
+    if spread.runs < runs:
+        text += f" ({spread.runs} of {runs})"
+    return text, number(spread.lowest), number(spread.highest)
+
+
+def best(entries: Mapping[str, Sequence[Findings]], key: str) -> str | None:
+    """The run or group whose last value is best, where the key's name says which end that is."""
+    if len(entries) < 2 or not better(key):
+        return None
+    sound = (name for name, group in entries.items() if not any(one.divergence for one in group))
+    means = {name: spread.mean for name in sound if (spread := spread_of(entries[name], key))}
+    choose = min if better(key) == "lowest" else max
+    return choose(means, key=means.__getitem__, default=None)

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 from distlog.run import codec
 from distlog.run.reading.run import Run
-from distlog.sinks.formatting import number, one_line
+from distlog.sinks.formatting import one_line
 from distlog.view import several
 from distlog.view.findings import Findings
 from distlog.view.headline import better, flat_config, main_keys, matching, result
-from distlog.view.summary import LACKS_RANKS, cells, media_of, status_of, summary
+from distlog.view.summary import LACKS_RANKS, MAIN_KEYS, cells, media_of, summary
 from distlog.view.text import Part, fitted, joined, screen_width, table, width_of
 
-_DEFAULT_KEYS = 3
 _CLEAR = "\x1b[H\x1b[J"
 
 
@@ -45,16 +44,6 @@ def show(paths: Sequence[Path], options: Options) -> None:
         print(text, flush=True)
 
 
-class _Spread(NamedTuple):
-    """Of the last whole values of a group's runs. Those that are not finite are not counted."""
-
-    mean: float
-    std: float | None
-    lowest: float
-    highest: float
-    runs: int
-
-
 class _Block(NamedTuple):
     """Columns that stay side by side. Each begins with two lines of heading."""
 
@@ -70,7 +59,7 @@ class _Sweep:
         self._found = {name: Findings(run) for name, run in runs.items()}
         self._configs = {name: flat_config(run.config) for name, run in runs.items()}
         histories = [found.history for found in self._found.values()]
-        self._keys = main_keys(histories, _DEFAULT_KEYS, options.keys)
+        self._keys = main_keys(histories, MAIN_KEYS, options.keys)
         self._entries = {name: [name] for name in runs}  # the names of each entry's runs
         if options.group_by:
             self._entries = several.groups(runs, options.group_by)
@@ -101,24 +90,14 @@ class _Sweep:
                 described["groups"].append({"name": label, "runs": members, "keys": keys})
         return described
 
-    def _spread(self, entry: str, key: str) -> _Spread | None:
-        results = (result(self._found[name].history, key) for name in self._entries[entry])
-        finals = [one.final for one in results if one and one.final is not None]
-        values = [value for value in finals if math.isfinite(value)]
-        if not values:
-            return None
-        return _Spread(*several.spread(values), min(values), max(values), len(values))
+    def _group(self, entry: str) -> list[Findings]:
+        return [self._found[name] for name in self._entries[entry]]
+
+    def _spread(self, entry: str, key: str) -> several.Spread | None:
+        return several.spread_of(self._group(entry), key)
 
     def _best(self, key: str) -> str | None:
-        if len(self._entries) < 2:
-            return None
-        sound = (
-            entry
-            for entry, members in self._entries.items()
-            if not any(self._found[name].divergence for name in members)
-        )
-        means = {entry: spread.mean for entry in sound if (spread := self._spread(entry, key))}
-        return several.best_score(means, key)
+        return several.best({entry: self._group(entry) for entry in self._entries}, key)
 
     def _sort(self, given: str) -> None:
         """The best first, or else the lowest. Entries that have no such value come last."""
@@ -137,7 +116,7 @@ class _Sweep:
             order = {e: _by_number(one[setting]) for e, one in firsts.items() if setting in one}
         elif key in ("steps", "status"):
             found = {entry: self._found[members[0]] for entry, members in self._entries.items()}
-            order = {e: one.step if key == "steps" else status_of(one) for e, one in found.items()}
+            order = {e: one.step if key == "steps" else _status(one) for e, one in found.items()}
         elif self._options.follows:  # the runs may not have logged it yet
             return
         else:
@@ -147,7 +126,7 @@ class _Sweep:
         self._entries = {entry: self._entries[entry] for entry in [*ordered, *self._entries]}
 
     def _blocks(self) -> Iterator[_Block]:
-        groups = [[self._found[name] for name in members] for members in self._entries.values()]
+        groups = [self._group(entry) for entry in self._entries]
         is_grouped = bool(self._options.group_by)
         statuses = [_statuses(group) if is_grouped else _status(group[0]) for group in groups]
         yield _Block([["", "runs" if is_grouped else "status", *statuses]])
@@ -164,7 +143,7 @@ class _Sweep:
             best = self._best(key)
             for entry, group in zip(self._entries, groups, strict=True):
                 if is_grouped:
-                    first, *ends = _spread_cells(self._spread(entry, key), len(group))
+                    first, *ends = several.spread_cells(self._spread(entry, key), len(group))
                 else:
                     first, *ends = cells(result(group[0].history, key))
                 lines.append(("*" * (entry == best) + first, ends[0], ends[1]))
@@ -204,28 +183,17 @@ def _by_number(value: str) -> tuple[float, list[str | float]]:
 
 
 def _status(found: Findings) -> str:
-    return status_of(found).removeprefix("finished, ")
+    return one_line(found.trouble or found.outcome.status)
 
 
 def _statuses(group: Sequence[Findings]) -> str:
-    counts = Counter(found.trouble or found.outcome.status for found in group)
-    return ", ".join(f"{count} {one_line(status)}" for status, count in counts.most_common())
+    counts = Counter(map(_status, group))
+    return ", ".join(f"{count} {status}" for status, count in counts.most_common())
 
 
 def _steps(group: Sequence[Findings]) -> str:
     steps = [found.step for found in group]
     return " to ".join(f"{step:,}" for step in sorted({min(steps), max(steps)}))
-
-
-def _spread_cells(spread: _Spread | None, runs: int) -> tuple[str, str, str]:
-    if spread is None:
-        return "-", "-", "-"
-    text = number(spread.mean)
-    if spread.std is not None:
-        text += f" ± {number(spread.std)}"
-    if spread.runs < runs:
-        text += f" ({spread.runs} of {runs})"
-    return text, number(spread.lowest), number(spread.highest)
 
 
 def _pages(names: _Block, blocks: Sequence[_Block]) -> list[list[str]]:
@@ -256,7 +224,7 @@ def _as_json(name: str, found: Findings, patterns: Sequence[str]) -> dict[str, A
         attempts.append(stored | {"status": outcome.status, "step": outcome.step, "causes": causes})
     alerts = [
         dataclasses.asdict(noted.alert)
-        | {flag: getattr(noted, flag) for flag in ("step", "is_hidden", "is_withdrawn", "is_echo")}
+        | {flag: getattr(noted, flag) for flag in ("step", "is_hidden", "is_echo")}
         for noted in found.alerts
     ]
     return {

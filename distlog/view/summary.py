@@ -6,17 +6,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from rich.cells import cell_len
 
-from distlog.run.keys import is_automatic, is_companion
+from distlog.run.keys import is_automatic, is_companion, is_position, is_timing
 from distlog.run.reading.history import History
 from distlog.run.reading.run import Run
 from distlog.run.records import Media
-from distlog.sinks.formatting import clock, is_timing, number, one_line, printable, seconds
-from distlog.view.findings import Findings, Noted, coordinates
-from distlog.view.headline import Result, flat_config, main_keys, matching, result, whole
+from distlog.sinks.formatting import clock, number, one_line, printable, seconds
+from distlog.view.findings import Findings
+from distlog.view.headline import Result, flat_config, main_keys, matching, result
 from distlog.view.several import shortened
 from distlog.view.text import Part, screen_width, sparkline, table, width_of
 
 LACKS_RANKS = "~ from a row that lacks ranks"
+MAIN_KEYS = 3
 _MOST_ALERTS = 10
 _MOST_ATTEMPTS = 10
 _MOST_BEST = 6
@@ -29,13 +30,14 @@ def summary(found: Findings, patterns: Sequence[str], *, is_brief: bool = False)
     """With no `patterns`, every key is shown. `is_brief` keeps a line of the last alerts."""
     history = found.history
     wanted = set(matching(found.run.keys, patterns or ["*"]))
-    timings = [key for key in history.keys if f"{key}_max_rank" in history.keys and is_timing(key)]
+    every = history.keys
+    timings = [key for key in every if f"{key}_max_rank" in every and is_timing(key, every)]
     apart = {key + end for key in timings for end in ("", "_max", "_max_rank")}
-    if not patterns:  # an alert says where a watched key was at its worst, when that matters
-        apart |= {
-            k for k in history.keys if _is_place(k, history) and is_companion(k, history.keys)
-        }
-    keys = sorted((k for k in history.keys if k in wanted and k not in apart), key=is_automatic)
+    if not patterns:  # an alert says where a key was at its worst, when that matters
+        apart |= {key for key in every if is_position(key, every) and is_companion(key, every)}
+    first = main_keys([history], MAIN_KEYS)
+    ordered = dict.fromkeys([*first, *sorted(every, key=lambda key: is_automatic(key, every))])
+    keys = [key for key in ordered if key in wanted and key not in apart]
     values = _values(history, keys)
     times = _timings(found, [key for key in timings if key in wanted])
     media = _media(found.run, wanted)
@@ -55,11 +57,6 @@ def summary(found: Findings, patterns: Sequence[str], *, is_brief: bool = False)
     ]
 
 
-def status_of(found: Findings) -> str:
-    """Such as "finished, diverged"."""
-    return one_line(found.outcome.status) + ", diverged" * (found.divergence is not None)
-
-
 def cells(found: Result | None) -> tuple[str, str, str]:
     """The last, lowest and highest."""
     if found is None:
@@ -76,9 +73,8 @@ def plural(count: int, noun: str) -> str:
 
 def _heading(found: Findings) -> Iterator[str]:
     run = found.run
-    yield "; ".join(
-        filter(None, [f"{one_line(str(run.directory))}: {status_of(found)}", found.note])
-    )
+    status = "; ".join(filter(None, [found.outcome.status, found.note]))
+    yield one_line(f"{run.directory}: {status}")
     facts = [found.progress()]
     if found.seconds_left is not None:
         facts.append(f"{clock(found.seconds_left)} left")
@@ -145,18 +141,11 @@ def _brief(value: str) -> str:
     return shortened(one_line(value), 60)
 
 
-def _is_place(key: str, history: History) -> bool:
-    """Whether its values are ranks or steps, whose lowest, highest and curve mean nothing."""
-    if is_companion(key, history.keys):
-        return key.endswith(("_rank", "_step"))
-    return key.endswith("_rank") and is_automatic(key)
-
-
 def _values(history: History, keys: Sequence[str]) -> list[str]:
     lines = []
     for key in keys:
         last, *ends = cells(result(history, key))
-        rest = ["", "", ""] if _is_place(key, history) else [*ends, _curve(history, key)]
+        rest = ["", "", ""] if is_position(key, history.keys) else [*ends, _curve(history, key)]
         lines.append([one_line(key), last, *rest])
     return _with_curves(["key", "last", "lowest", "highest"], lines)
 
@@ -172,16 +161,16 @@ def _timings(found: Findings, keys: Sequence[str]) -> list[str]:
         known = [seconds(mean), ""]
         if 0 <= rank < np.inf:
             attempt = found.attempt(history.heads.attempts.item(series.lines[-1]))
-            place = one_line(coordinates(attempt, int(rank))) if attempt else ""
+            place = one_line(attempt.coordinates_text(int(rank))) if attempt else ""
             known = [seconds(slowest), f"{rank:.0f} ({place})" if place else f"{rank:.0f}"]
-        last = "~" * (not whole(history, series)[-1]) + seconds(mean)
+        last = "~" * series.lacking.item(-1) + seconds(mean)
         lines.append([one_line(key), last, *known, _curve(history, key)])
     return _with_curves(["timing", "last", "slowest", "on rank"], lines)
 
 
 def _curve(history: History, key: str) -> str:
     series = history.series(key)
-    return sparkline(series.floats()[whole(history, series)])
+    return sparkline(series.floats()[~series.lacking])
 
 
 def _with_curves(header: list[str], lines: list[list[str]]) -> list[str]:
@@ -219,7 +208,12 @@ def _best_steps(history: History, patterns: Sequence[str]) -> list[str]:
     lines = []
     for key in main_keys([history], _MOST_BEST, patterns):
         ends = result(history, key)
-        if not ends or ends.lowest is None or ends.highest is None or _is_place(key, history):
+        if (
+            not ends
+            or ends.lowest is None
+            or ends.highest is None
+            or is_position(key, history.keys)
+        ):
             continue
         if ends.lowest < ends.highest:
             lowest = f"lowest {number(ends.lowest)} at step {ends.lowest_step:,}"
@@ -269,14 +263,9 @@ def _alerts(found: Findings, is_brief: bool) -> Iterator[str]:
         when = (
             time.strftime("%H:%M:%S", time.localtime(alert.time)) if is_brief else _when(alert.time)
         )
-        # The advice that goes with a lost rank is a guess, which its stack or its return ends.
+        # The advice that goes with a lost rank is a guess, which the cause above replaces.
         text = noted.line if is_brief or alert.kind == "lost" else first
-        yield one_line(f"  {when}, step {noted.step:,}, {alert.kind}{_fate(noted)}: {text}")
+        fate = f" (attempt {alert.attempt}, since trained again)" * noted.is_hidden
+        yield one_line(f"  {when}, step {noted.step:,}, {alert.kind}{fate}: {text}")
         if not (is_brief or noted.is_echo or alert in causes):
             yield from _indented(rest, "events.jsonl")
-
-
-def _fate(noted: Noted) -> str:
-    if noted.is_withdrawn:
-        return " (withdrawn)"
-    return f" (attempt {noted.alert.attempt}, since trained again)" if noted.is_hidden else ""

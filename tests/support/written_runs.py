@@ -24,8 +24,8 @@ def event(type, step, *, attempt=0, at=None, **fields):
     return {"type": type, "step": step, "time": time, "attempt": attempt, **fields}
 
 
-def alert(kind, step, message, ranks=(0,), **when):
-    return event("alert", step, kind=kind, ranks=list(ranks), message=message, **when)
+def alert(kind, step, message, ranks=(0,), **more):
+    return event("alert", step, kind=kind, ranks=list(ranks), message=message, **more)
 
 
 def append(path, lines):

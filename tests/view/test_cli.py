@@ -17,7 +17,7 @@ from tests.support.logs import quiet, train, written
 from tests.support.ranks import run, until
 from tests.support.readers import mlflow_runs
 
-FIXTURE = Path(__file__).parents[2] / "fixtures/format1/run"
+FIXTURE = Path(__file__).parents[1] / "fixtures/format1/run"
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_show(directory, capsys):
     assert main(["show", str(directory)]) == 0
     output = capsys.readouterr().out
     lines = {line.split()[0]: line.split()[1:] for line in output.splitlines() if line}
-    assert output.startswith(f"{directory}: finished\nstep 3, 1 rank(s), 2 attempts")
+    assert output.startswith(f"{directory}: finished\nstep 3, 1 rank, 2 attempts")
     assert lines["loss"] == ["30.00", "1.000", "30.00", "▁▁█"]
     assert lines["odd"] == ["-inf", "-inf", "-inf", "!!"]
     assert (lines["time/step"][4], lines["val/clip"]) == ("0", ["video", "1", "2"])
@@ -144,6 +144,6 @@ def test_each_export_to_mlflow_is_a_new_run(directory, tmp_path, monkeypatch, ca
 
 
 def test_the_commands_in_the_report_page_parse():
-    page = (Path(__file__).parents[3] / "docs/report.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/report.md").read_text()
     lines = [shlex.split(line, comments=True) for line in re.findall("^distlog (.*)", page, re.M)]
     assert {parser().parse_args(words).command for words in lines} == {"report"}
