@@ -27,6 +27,7 @@ from distlog.view.waits import stage as stage
 # Shares of the time that the job was up. Every run spends some on validation, and means to.
 _LEAST_SHARE = 0.1
 _LEAST_PHASE_SHARE = 0.2
+_LAST_VALUES = 3  # all of which are high, in a loss that has not come back
 
 
 @dataclass(frozen=True)
@@ -277,9 +278,9 @@ class Findings:
             return Divergence(key, step, f"{key!r} has been {value} since step {step:,}")
         kept = is_finite & ~series.lacking
         steps_kept, values = series.steps[kept], series.floats()[kept]
-        if len(values) < 2:
+        if len(values) <= _LAST_VALUES:
             return None
-        now = float(np.min(values[-3:] if len(values) > 3 else values[-1:]))
+        now = float(values[-_LAST_VALUES:].min())
         for noted, _ in self._alerts_of_kind("spike"):
             since = noted.alert.since or noted.step
             before = values[steps_kept < since][-20:]

@@ -95,8 +95,13 @@ def main_keys(histories: Sequence[History], most: int, patterns: Sequence[str] =
             kind = 2 if is_apart else 3 if better(key) else 4
         return kind, better(key) is None, key.count("/"), natural_key(key)
 
+    def is_detail(key: str) -> bool:
+        """A distribution's mean stands for all its keys."""
+        name, _, part = key.rpartition("/")
+        return part != "mean" and f"{name}/mean" in keys and f"{name}/count" in keys
+
     own = (key for key in keys if not (is_automatic(key, keys) or is_companion(key, keys)))
-    return sorted(own, key=importance)[:most]
+    return sorted((key for key in own if not is_detail(key)), key=importance)[:most]
 
 
 def training_losses(history: History) -> list[str]:
