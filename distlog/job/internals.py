@@ -7,6 +7,7 @@ without the name. Add no use of a private name anywhere else.
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -134,21 +135,33 @@ def process_groups() -> list[Any]:
         return [dist.group.WORLD] if dist.is_initialized() else []
 
 
-def recorded_collectives(*, of_cards: bool) -> Iterator[list[dict[str, Any]]]:
+def recorded_collectives() -> Iterator[list[dict[str, Any]]]:
     """The entries in each of the Flight Recorder's buffers that can be read, oldest first.
 
-    Reading the cards' buffers queries CUDA events, so it needs a thread that is on a card in use.
+    Call it on a thread of its own, which it moves to a card, and which a sick card can block.
     """
-    # From torch 2.15 on, each backend has a buffer, and "nccl" is one of these two.
-    dumps: list[tuple[str, dict[str, str]]] = [("_dump_fr_trace_json", {})]
-    if of_cards:
-        dumps = [("_dump_fr_trace_json", {"backend": name}) for name in ("nccl2", "nccl-lazy")]
-        dumps.append(("_dump_nccl_trace_json", {}))
+    yield _entries("_dump_fr_trace_json")  # gloo's
+    # From torch 2.15 on, each backend has a buffer, and "nccl" records under one of two names.
+    backends = {"nccl2", "nccl-lazy"}
+    for group in process_groups():
+        with contextlib.suppress(ValueError, RuntimeError):  # it has just been destroyed
+            backends.update(re.findall(r":([^,]+)", dist.get_backend_config(group)))
+    for backend in sorted(backends - {"gloo"}):
+        yield _entries("_dump_fr_trace_json", backend=backend)
+    # The older NCCL's dump queries CUDA events. On card 0, a new thread's, that opens a context.
+    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    if (card := next(filter(has_cuda_context, cards), None)) is not None:
+        torch.cuda.set_device(card)
+        yield _entries("_dump_nccl_trace_json")
+
+
+def _entries(function: str, **options: str) -> list[dict[str, Any]]:
     with_entries, only_active = True, False
-    for name, options in dumps:
-        with contextlib.suppress(AttributeError, TypeError, RuntimeError, ValueError):
-            dump = getattr(torch._C._distributed_c10d, name)
-            yield json.loads(dump(with_entries, only_active, **options)).get("entries", [])
+    try:
+        dump = getattr(torch._C._distributed_c10d, function)(with_entries, only_active, **options)
+        return list(json.loads(dump).get("entries", []))
+    except (AttributeError, TypeError, RuntimeError, ValueError):
+        return []
 
 
 # torchdata

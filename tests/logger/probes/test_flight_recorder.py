@@ -142,21 +142,116 @@ def nccl(monkeypatch):
     return chosen
 
 
-def entry(sequence, state, name="nccl:all_reduce"):
+def entry(sequence, state, name="nccl:all_reduce", transfers=7, **more):
     return {
         "collective_seq_id": sequence,
-        "p2p_seq_id": 7,
+        "p2p_seq_id": transfers,
         "process_group": ["0", "default_pg"],
         "profiling_name": name,
         "input_sizes": [[4]],
-        "is_p2p": "recv" in name,
+        "is_p2p": "recv" in name or "send" in name,
         "retired": False,
         "state": state,
-    }
+    } | more
 
 
-ENTRIES = [entry(1, "completed"), entry(2, "scheduled"), entry(2, "started", "nccl:recv 0<-1")]
-DUMP = json.dumps({"entries": ENTRIES}).encode()
+def dump(*entries):
+    return json.dumps({"entries": entries}).encode()
+
+
+DUMP = dump(entry(1, "completed"), entry(2, "scheduled"), entry(2, "started", "nccl:recv 0<-1"))
+
+
+def explain_dumps(monkeypatch, *dumps):
+    recent = {}
+    for rank, one in enumerate(dumps):
+        monkeypatch.setattr(c10d, "_dump_nccl_trace_json", lambda *_, one=one: one)
+        recent[rank] = recent_collectives(60)
+    return explain_hang(recent, [])
+
+
+@pytest.mark.parametrize(
+    "finished",
+    [
+        [  # an uneven all_gather
+            *[entry(1, "scheduled", "nccl:_broadcast_oop")] * 4,
+            entry(1, "completed", "nccl:coalesced"),
+        ],
+        *(
+            [  # a pipeline's transfers, whose closing entry is marked either way
+                entry(1, "completed", transfers=6),
+                entry(1, "scheduled", "nccl:send 0->1"),
+                entry(1, "scheduled", "nccl:recv 0<-1"),
+                entry(1, "completed", "nccl:coalesced", is_p2p=is_p2p),
+            ]
+            for is_p2p in (True, False)
+        ),
+        [entry(0, "scheduled", "nccl:broadcast"), entry(1, "completed")],  # the first one raised
+    ],
+)
+def test_what_has_finished_is_never_blamed(nccl, monkeypatch, finished):
+    waiting = dump(*finished, entry(2, "started"))
+    assert explain_dumps(monkeypatch, waiting, dump(*finished)) == (
+        [1],
+        [
+            "nccl:all_reduce of [4], collective 2 of group 0 (default_pg), is pending on rank 0",
+            "  not reached by rank 1",
+        ],
+    )
+
+
+def test_a_batch_that_hangs_is_named_by_its_operations(nccl, monkeypatch):
+    earlier = [
+        entry(1, "scheduled", "nccl:send 0->2", 6),
+        entry(1, "completed", "nccl:coalesced", 6),
+    ]
+    hung = [entry(1, "scheduled", "nccl:recv 0<-1"), entry(1, "started", "nccl:coalesced")]
+    assert explain_dumps(monkeypatch, dump(*earlier, *hung)) == (
+        [],
+        ["sends or receives are pending", "  on rank 0: nccl:recv 0<-1 of group 0 (default_pg)"],
+    )
+
+
+def test_the_inputs_of_an_uneven_gather_are_no_mismatch(nccl, monkeypatch):
+    sizes = [[3], [5]]
+    calls = (
+        entry(1, "scheduled", "nccl2:all_gather", input_sizes=[own], output_sizes=sizes)
+        for own in sizes
+    )
+    blamed, [line] = explain_dumps(monkeypatch, *map(dump, calls))
+    assert blamed == [] and line.endswith("is pending on ranks 0-1")
+
+
+@pytest.mark.parametrize("name", ["nccl2", "nccl-lazy"])
+def test_the_buffers_of_the_new_nccl_are_read(monkeypatch, name):
+    def dump_buffer(with_entries, only_active, backend="gloo"):
+        return dump(entry(3, "scheduled", f"{name}:all_reduce")) if backend == name else b"{}"
+
+    monkeypatch.setattr(c10d, "_dump_fr_trace_json", dump_buffer, raising=False)
+    assert recent_collectives(60) == [
+        Collective("0", "default_pg", (), 3, f"{name}:all_reduce", ((4,),), True)
+    ]
+
+
+def record_on_another_backend(path):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
+    hook = c10d.FlightRecorderHook.attach(dist.group.WORLD)
+    dist.all_reduce(torch.ones(2))
+    path.write_bytes(pickle.dumps(recent_collectives(60)))
+    hook.remove()
+
+
+@pytest.mark.ranks
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="backends have no buffers of their own")
+def test_a_backends_own_buffer_is_read_from_torch_itself(tmp_path):
+    process = processes.Process(target=record_on_another_backend, args=(tmp_path / "found",))
+    process.start()
+    process.join(TIMEOUT)
+    assert pickle.loads((tmp_path / "found").read_bytes()) == [
+        Collective("0", "default_pg", ((0, 4, 1),), 1, "fake:all_reduce", ((2,),), False)
+    ]
 
 
 def test_nccl_is_read_on_a_card_that_has_a_context(nccl):

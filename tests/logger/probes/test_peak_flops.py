@@ -4,30 +4,30 @@ from distlog.logger.health.probes.peak_flops import dense_bf16_flops
 
 
 @pytest.mark.parametrize(
-    ("name", "teraflops"),
+    ("name", "multiprocessors", "flops_per_cycle", "boost_mhz"),
     [
-        ("NVIDIA A100-SXM4-80GB", 312),
-        ("NVIDIA A100 80GB PCIe", 312),
-        ("NVIDIA H100 80GB HBM3", 989),
-        ("NVIDIA H100 PCIe", 756),
-        ("NVIDIA H100 NVL", 835),
-        ("NVIDIA H200", 989),
-        ("NVIDIA H200 NVL", 835),
-        ("NVIDIA H20", 148),
-        ("NVIDIA H20-3e", 148),
-        ("NVIDIA B200", 2250),
-        ("NVIDIA GB200", 2500),
-        ("NVIDIA L4", 121),
-        ("NVIDIA L40", 181),
-        ("NVIDIA L40S", 362),
-        ("NVIDIA A40", 149.7),
-        ("NVIDIA RTX A6000", 154.8),
-        ("NVIDIA GeForce RTX 4090", 165),
-        ("AMD Instinct MI300X", 1300),
+        ("NVIDIA A100-SXM4-80GB", 108, 2048, 1410),
+        ("NVIDIA H100 80GB HBM3", 132, 4096, 1830),
+        ("NVIDIA H100 PCIe", 114, 4096, 1620),
+        ("NVIDIA A40", 84, 1024, 1740),
+        ("NVIDIA L4", 58, 1024, 2040),
+        ("NVIDIA L40", 142, 512, 2490),
+        ("NVIDIA GeForce RTX 4090", 128, 512, 2520),
+        ("AMD Instinct MI300X", 304, 2048, 2100),
     ],
 )
-def test_known_cards(name, teraflops):
-    assert dense_bf16_flops(name) == pytest.approx(teraflops * 1e12)
+def test_a_figure_is_what_the_cards_tensor_cores_can_do(
+    name, multiprocessors, flops_per_cycle, boost_mhz
+):
+    """A sparse figure would be twice this, and one without tensor cores a fraction of it."""
+    peak = multiprocessors * flops_per_cycle * boost_mhz * 1e6
+    assert dense_bf16_flops(name) == pytest.approx(peak, rel=0.01)
+
+
+def test_a_name_is_matched_by_whole_words():
+    assert dense_bf16_flops("NVIDIA H20-3e") < dense_bf16_flops("NVIDIA H200 NVL") / 2
+    assert dense_bf16_flops("NVIDIA H200 NVL") < dense_bf16_flops("NVIDIA H200")
+    assert dense_bf16_flops("NVIDIA L40") < dense_bf16_flops("nvidia l40s")
 
 
 @pytest.mark.parametrize(

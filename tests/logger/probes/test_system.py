@@ -8,13 +8,11 @@ from types import SimpleNamespace
 import psutil
 import pynvml
 import pytest
+import torch
 
 from distlog.job.threads import own_threads
-from distlog.logger.health.probes import host, system
-from distlog.logger.health.probes.cards import Card
-from distlog.logger.health.probes.episodes import Episodes
-from distlog.logger.health.probes.host import Host
-from distlog.logger.health.probes.system import SystemSampler
+from distlog.logger.health.probes import system
+from distlog.logger.health.probes.system import Card, Episodes, Host, SystemSampler
 from tests.support.ranks import TIMEOUT, until
 
 MIB = 2**20
@@ -46,7 +44,9 @@ def start(troubles):
             troubles.append(trouble)
 
         samplers.append(
-            SystemSampler(samples_host=samples_host, on_trouble=note, interval=interval)
+            SystemSampler(
+                samples_host=samples_host, on_trouble=note, on_warning=note, interval=interval
+            )
         )
         return samplers[-1]
 
@@ -113,9 +113,9 @@ def cgroup(request, tmp_path, monkeypatch):
     """Writes a cgroup's files, in MiB. The process is in job/step, on a host that is 10% full."""
     v1 = request.param == "v1"
     (tmp_path / "own").write_text("5:cpu:/\n4:memory:/job/step\n0::/" if v1 else "0::/job/step\n")
-    monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(host, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(host, "_SHARED_MEMORY", tmp_path / "absent")
+    monkeypatch.setattr(system, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(system, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(system, "_SHARED_MEMORY", tmp_path / "absent")
     ram = SimpleNamespace(total=10_000 * MIB, available=9_000 * MIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: ram)
 
@@ -160,7 +160,7 @@ def test_nearly_full_memory_is_reported_once_for_each_episode(cgroup, episodes, 
 
 def test_nearly_full_shared_memory_is_reported(monkeypatch, episodes, troubles):
     usage = SimpleNamespace(used=63 * MIB, total=64 * MIB)
-    monkeypatch.setattr(host.shutil, "disk_usage", lambda path: usage)
+    monkeypatch.setattr(system.shutil, "disk_usage", lambda path: usage)
     Host(episodes).sample()
     assert ("shm", "/dev/shm is nearly out of memory: 63 of 64 MiB in use (98%)") in troubles
 
@@ -168,7 +168,7 @@ def test_nearly_full_shared_memory_is_reported(monkeypatch, episodes, troubles):
 def test_a_missing_psutil_is_named(start, troubles, monkeypatch):
     monkeypatch.setitem(sys.modules, "psutil", None)
     sampler = start(samples_host=True)
-    assert "pip install psutil" in until(lambda: troubles)[0][1]
+    assert "pip install psutil" in until(lambda: troubles)[0][0]
     assert sampler.take() == {}
 
 
@@ -187,8 +187,18 @@ def test_older_calls_stand_in_and_unsupported_figures_are_left_out(nvml, episode
 
 
 @pytest.mark.filterwarnings("error")  # as which pytest reports an exception on a thread
-@pytest.mark.parametrize("missing", ["pynvml", "driver", "card"])
-def test_without_a_card_there_are_no_figures(nvml, start, troubles, monkeypatch, missing):
+@pytest.mark.parametrize(
+    ("missing", "cause"),
+    [
+        ("pynvml", "pip install nvidia-ml-py"),
+        ("driver", "NVML Shared Library Not Found"),
+        ("card", "NVML cannot read this card"),
+        ("nvidia", "ROCm"),
+    ],
+)
+def test_a_card_without_figures_gives_one_warning(
+    nvml, start, troubles, monkeypatch, missing, cause
+):
     def no_driver():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
@@ -196,10 +206,15 @@ def test_without_a_card_there_are_no_figures(nvml, start, troubles, monkeypatch,
         monkeypatch.setitem(sys.modules, "pynvml", None)
     if missing == "driver":
         monkeypatch.setattr(pynvml, "nvmlInit", no_driver)
+    if missing == "nvidia":
+        monkeypatch.setattr(torch.version, "hip", "6.4")
     before, sampler = set(own_threads()), start()
-    sampler.watch_card("unknown" if missing == "card" else "abc")
+    for _ in range(2):
+        sampler.watch_card("unknown" if missing == "card" else "abc")
     until(lambda: set(own_threads()) <= before)
-    assert (sampler.take(), troubles) == ({}, [])
+    [[warning]] = troubles
+    assert warning.startswith("system=True gives no GPU figures") and cause in warning
+    assert sampler.take() == {}
 
 
 def test_only_sustained_throttling_is_reported_and_once(nvml, episodes, troubles):
@@ -230,7 +245,7 @@ def test_only_new_ecc_errors_are_reported(nvml, episodes, troubles):
 
 def test_means_then_the_latest_sample_then_nothing_from_a_hung_card(nvml, start, monkeypatch):
     masks, hung, recovered = [0, 0, 0, 0x20], threading.Event(), threading.Event()
-    clock = SimpleNamespace(monotonic=lambda: 0)
+    clock = SimpleNamespace(monotonic=lambda: 0, sleep=time.sleep)
     monkeypatch.setattr(system, "time", clock)
 
     def reasons(handle):

@@ -1,20 +1,21 @@
 """This rank's latest collectives, from PyTorch's Flight Recorder. Read it only on a stall."""
 
 import contextlib
-import json
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
+import torch.distributed as dist
 
+from distlog.job import internals
 from distlog.job.threads import start_thread
 
 _MOST_PENDING = 3  # for each group. The host runs ahead of NCCL, so the first ones matter.
 _MOST_SIZES = 8
 _reading = threading.Lock()
 
+Entry = dict[str, Any]
 Ranges = tuple[tuple[int, int, int], ...]
 
 
@@ -45,61 +46,74 @@ def recent_collectives(seconds: float) -> list[Collective]:
 
 def _read(found: list[Collective]) -> None:
     try:
-        for dump in (_dump_gloo, _dump_nccl):
-            # These functions are private to torch. A stall is reported without them if they fail.
-            with contextlib.suppress(Exception):
-                found.extend(_select(json.loads(dump()).get("entries", [])))
+        # A stall is reported without collectives if a card is broken, or torch renames a field.
+        with contextlib.suppress(RuntimeError, LookupError, TypeError, ValueError):
+            ranks = _ranks_by_group()
+            for entries in internals.recorded_collectives():
+                found.extend(_select(_collectives(entries, ranks)))
     finally:
         _reading.release()
 
 
-def _dump_gloo() -> bytes:
-    return _dump("_dump_fr_trace_json")
+def _collectives(entries: list[Entry], ranks: dict[str, Ranges]) -> list[Collective]:
+    """torch leaves some entries pending for good, so later entries decide what has finished."""
+    found: list[Collective] = []
+    batches: dict[tuple[str, int, int], Collective] = {}
+    completed_later: set[str] = set()  # groups
+    for entry in reversed(entries):
+        one = _collective(entry, ranks)
+        # The older NCCL retires only the "coalesced" entry that follows a batch of operations.
+        numbers = one.group, entry["collective_seq_id"], entry["p2p_seq_id"]
+        if one.name.endswith(":coalesced"):
+            batches[numbers] = one
+        elif batch := batches.get(numbers):
+            one = one._replace(pending=batch.pending)
+            if found[-1] is batch:  # its operations say more
+                found.pop()
+        # A call that raised is never retired. But NCCL runs a group's collectives in order.
+        if one.name.startswith("nccl") and not one.is_p2p:
+            if one.group in completed_later:
+                one = one._replace(pending=False)
+            elif entry["state"] == "completed" and numbers not in batches:
+                completed_later.add(one.group)
+        found.append(one)
+    return found[::-1]
 
 
-def _dump_nccl() -> bytes:
-    if not torch.cuda.is_initialized():
-        return b"{}"
-    # The dump queries CUDA events. A new thread is on card 0, where that could open a context.
-    has_context = vars(torch._C)["_cuda_hasPrimaryContext"]  # only a CUDA build has it
-    torch.cuda.set_device(next(filter(has_context, range(torch.cuda.device_count()))))
-    return _dump("_dump_nccl_trace_json")
+def _collective(entry: Entry, ranks: dict[str, Ranges]) -> Collective:
+    group, description = entry["process_group"]
+    sizes, outputs = entry["input_sizes"], entry.get("output_sizes", [])
+    if entry["profiling_name"].endswith(":all_gather") and any(o != outputs[0] for o in outputs):
+        sizes = outputs  # the inputs of an uneven one rightly differ between ranks
+    return Collective(
+        group,
+        description,
+        ranks.get(group, ()),
+        sequence=entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"],
+        name=entry["profiling_name"],
+        sizes=tuple(map(tuple, sizes[:_MOST_SIZES])),
+        pending=not entry["retired"] and entry["state"] != "completed",
+        is_p2p=entry["is_p2p"],
+    )
 
 
-def _dump(function: str) -> bytes:
-    with_entries, only_active = True, False
-    return bytes(getattr(torch._C._distributed_c10d, function)(with_entries, only_active))
-
-
-def _select(entries: list[dict[str, Any]]) -> Iterator[Collective]:
-    ranks = _ranks_by_group()
-    last = {(entry["process_group"][0], entry["is_p2p"]): entry for entry in entries}
+def _select(collectives: list[Collective]) -> Iterator[Collective]:
+    last = {(one.group, one.is_p2p): one for one in collectives}
     pending_so_far: Counter[tuple[str, bool]] = Counter()
-    for entry in entries:
-        group, description = entry["process_group"]
-        series = group, entry["is_p2p"]
-        pending = not entry["retired"] and entry["state"] != "completed"
-        pending_so_far[series] += pending
-        if entry is last[series] or (pending and pending_so_far[series] <= _MOST_PENDING):
-            yield Collective(
-                group,
-                description,
-                ranks.get(group, ()),
-                entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"],
-                entry["profiling_name"],
-                tuple(map(tuple, entry["input_sizes"][:_MOST_SIZES])),
-                pending,
-                entry["is_p2p"],
-            )
+    for one in collectives:
+        series = one.group, one.is_p2p
+        pending_so_far[series] += one.pending
+        if one is last[series] or (one.pending and pending_so_far[series] <= _MOST_PENDING):
+            yield one
 
 
 def _ranks_by_group() -> dict[str, Ranges]:
-    """From torch's own tables, because gloo's recorder lists no ranks."""
-    world = torch.distributed.distributed_c10d._world
-    return {
-        name: _as_ranges(sorted(world.pg_group_ranks.get(group, ())))
-        for group, name in world.pg_names.copy().items()
-    }
+    """From the groups themselves, because gloo's recorder lists no ranks."""
+    ranks = {}
+    for group in internals.process_groups():
+        with contextlib.suppress(RuntimeError, KeyError):  # it has no name, or has just gone
+            ranks[group.group_name] = _as_ranges(sorted(dist.get_process_group_ranks(group)))
+    return ranks
 
 
 def _as_ranges(ranks: list[int]) -> Ranges:
