@@ -36,11 +36,13 @@ def signal_when_stuck(job, directory, number):
         os.kill(process.pid, number)
 
 
-def test_sigterm_during_a_stuck_collective_loses_nothing(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2])
+def test_a_signal_during_a_stuck_collective_loses_nothing(tmp_path, number):
     with Job(2, train_then_hang, tmp_path) as job:
-        signal_when_stuck(job, tmp_path, signal.SIGTERM)
-        assert job.wait(timeout=90) == [-signal.SIGTERM] * 2  # the collective would last 120 s
+        signal_when_stuck(job, tmp_path, number)
+        assert job.wait(timeout=90) == [-number] * 2  # the collective would last 120 s
     run = distlog.read(tmp_path)
+    assert f"got {number.name}" in alerts(tmp_path, "signal")[0].message
     assert (run.series("loss"), run.status) == (ALL_ROWS, "terminated")
     assert [row.ranks for row in run.rows] == [2, 2, 2]
 

@@ -16,14 +16,14 @@ QUICKLY = 3.2
 class Ending:
     """A signal may bring the times forward while the Logger is closing."""
 
-    status: str
-    deadline: float
+    status: str  # as run.json will have it
+    deadline: float  # like the next two, a time.monotonic()
     patience: float  # until when to wait for encoders and other ranks
     device_patience: float  # earlier, so that what the device did finish can still be sent
     cause: str | None = None  # completes "rank 3 ..."
     signal: str | None = None  # its name, such as "SIGTERM"
-    is_sealed: bool = False
-    losses: list[str] = dataclasses.field(default_factory=list)
+    is_sealed: bool = False  # the last window has been handed over
+    losses: list[str] = dataclasses.field(default_factory=list)  # a phrase for each
 
     @classmethod
     def of(cls, error: BaseException | None, timeout: float) -> "Ending":
@@ -31,26 +31,28 @@ class Ending:
             # mp.spawn turns an exception into an exit, after noting it for the parent.
             error = error.__context__ or error
         elif error is None or isinstance(error, SystemExit | GeneratorExit):
-            return cls._within("finished", timeout, timeout - min(timeout / 3, 5), None)
+            return cls._within("finished", timeout, patience=timeout - min(timeout / 3, 5))
         seconds = min(timeout, QUICKLY)
         if isinstance(error, KeyboardInterrupt):
             return cls.by_signal(SIGINT, seconds)
+        ending = cls._within("crashed", seconds, patience=seconds * 0.6)
         trace = "".join(traceback.format_exception(error))
-        return cls._within("crashed", seconds, seconds * 0.6, f"raised {describe(error)}\n{trace}")
+        ending.cause = f"on {socket.gethostname()} raised {describe(error)}\n{trace}"
+        return ending
 
     @classmethod
     def by_signal(cls, number: int, seconds: float) -> "Ending":
         status = "interrupted" if number == SIGINT else "terminated"
-        name = Signals(number).name
-        ending = cls._within(status, seconds, seconds / 2, f"got {name}")
-        ending.signal = name
+        ending = cls._within(status, seconds, patience=seconds / 2)
+        ending.signal = Signals(number).name
+        ending.cause = f"on {socket.gethostname()} got {ending.signal}"
         return ending
 
     @classmethod
-    def _within(cls, status: str, seconds: float, patience: float, cause: str | None) -> "Ending":
-        now, cause = time.monotonic(), cause and f"on {socket.gethostname()} {cause}"
-        for_device = patience - min(patience / 2, 2)
-        return cls(status, now + seconds, now + patience, now + for_device, cause)
+    def _within(cls, status: str, seconds: float, patience: float) -> "Ending":
+        now = time.monotonic()
+        device_patience = patience - min(patience / 2, 2)
+        return cls(status, now + seconds, now + patience, now + device_patience)
 
     def bring_forward(self, other: "Ending") -> None:
         self.deadline = min(self.deadline, other.deadline)

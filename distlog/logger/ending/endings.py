@@ -5,7 +5,6 @@ import contextlib
 import multiprocessing.process
 import multiprocessing.util
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -38,6 +37,7 @@ _if_uncaught: list[tuple[int, Callable[[BaseException], None]]] = []
 
 
 def watch(runtime: Closable) -> None:
+    """Have `runtime` closed when the process ends, until `forget`."""
     global _hooked_pid, _finalizer
     if runtime not in _live:
         _live.append(runtime)
@@ -45,9 +45,14 @@ def watch(runtime: Closable) -> None:
     # their target began, as when a Logger was unpickled.
     if not (_hooked_pid == os.getpid() and _finalizer and _finalizer.still_active()):
         _finalizer = multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
-    if _hooked_pid == os.getpid():
-        return
-    _hooked_pid = os.getpid()
+    if _hooked_pid != os.getpid():
+        _hooked_pid = os.getpid()
+        _watch_exceptions()
+        _watch_multiprocessing()
+        run_first_at_exit()
+
+
+def _watch_exceptions() -> None:
     previous = sys.excepthook
 
     def on_exception(
@@ -61,8 +66,6 @@ def watch(runtime: Closable) -> None:
             previous(kind, error, trace)
 
     sys.excepthook = on_exception
-    run_first_at_exit()
-    _watch_multiprocessing()
 
 
 def _watch_multiprocessing() -> None:
@@ -71,7 +74,8 @@ def _watch_multiprocessing() -> None:
     So watch the lines of the one function that catches it, which slows no other code.
     """
     if sys.version_info >= (3, 12):
-        monitor, catcher = sys.monitoring, multiprocessing.process.BaseProcess._bootstrap.__code__
+        monitor = sys.monitoring
+        catcher = multiprocessing.process.BaseProcess._bootstrap.__code__
 
         def on_line(*where: object) -> None:
             if error := sys.exception():
@@ -128,11 +132,11 @@ def _end_all(error: BaseException | None) -> None:
             react(error)
 
 
-def _on_term(seconds: float) -> None:
+def _on_deadly_signal(number: int, seconds: float) -> None:
     # A thread each, and none is waited for past the deadline: the device may be what is stuck.
     deadline = time.monotonic() + seconds + 0.2
     threads = [
-        start_thread("ending", runtime.end_by_signal, Ending.by_signal(signal.SIGTERM, seconds))
+        start_thread("ending", runtime.end_by_signal, Ending.by_signal(number, seconds))
         for runtime in list(_live)
     ]
     for thread in threads:
@@ -155,5 +159,5 @@ def _after_fork_in_child() -> None:
         _live.pop().after_fork(True)
 
 
-signals = SignalWatch(_on_term, _on_unanswered_interrupt)
+signals = SignalWatch(_on_deadly_signal, _on_unanswered_interrupt)
 os.register_at_fork(after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -305,6 +305,27 @@ def sigterm(logger, where):
         say("nor this")
 
 
+@program("SIGHUP", code=-signal.SIGHUP, status="terminated")
+@program("SIGUSR1", code=-signal.SIGUSR1, status="terminated")
+def another_deadly_signal(logger, name):
+    trained(logger)
+    native_call(lambda: (send(signal.Signals[name]), threading.Event().wait()))
+
+
+@program()
+def other_signals_are_ignored_or_handled(logger):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup
+    with trained(logger, 12) as log, open("stacks", "w") as file:
+        if signal.getsignal(signal.SIGUSR1) in (None, signal.SIG_DFL):  # as Lightning asks
+            signal.signal(signal.SIGUSR1, lambda *args: say("requeue"))
+        faulthandler.register(signal.SIGUSR2, file)
+        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            signal.raise_signal(number)
+        give_distlog_time_to_err()
+        train(log, 13, 25)
+    say("most recent call first" in Path("stacks").read_text())
+
+
 @dies_of_sigterm()
 def sigterm_inside_a_logger_call(logger):
     class Values(dict):
@@ -496,7 +517,6 @@ def a_handler_logs_while_the_loop_does(logger):
 
 @program(11, code=-11, status="killed", rows=FINISHED_ROWS)
 @program(6, code=-6, status="killed", rows=FINISHED_ROWS)
-@program(1, code=-1, status="killed", rows=FINISHED_ROWS)
 def fatal_signal(logger, number):
     log = trained(logger)
     wait_for(lambda: has_written(log, FINISHED_ROWS))
