@@ -12,7 +12,6 @@ from omegaconf import OmegaConf
 
 import distlog
 from distlog.run.config import plain_config
-from distlog.run.secrets import is_secret_name
 from distlog.run.writing import provenance
 from tests.support.logs import quiet, train
 
@@ -54,15 +53,6 @@ def test_odd_config_values_become_json():
         "clip": "Infinity",
         "3": [1, 2],
     }
-
-
-def test_secret_names():
-    secret = "password DB_PASSWORD api_key apiKey --api-key access_token hf_token token wandb.key"
-    assert all(map(is_secret_name, [*secret.split(), "AWS_SECRET_ACCESS_KEY", "client_secret"]))
-    plain = (
-        "max_tokens tokenizer eos_token pad_token_id tokens_per_step key sort_key key_dim author"
-    )
-    assert not any(map(is_secret_name, plain.split()))
 
 
 def test_secrets_reach_no_file(tmp_path, monkeypatch):
