@@ -7,13 +7,17 @@ from typing import Any, Literal, TypeAlias
 
 from distlog.job.eager import eager
 from distlog.media.audio import audio_draft
-from distlog.media.draft import Cells, Draft
-from distlog.media.histogram import histogram_draft
+from distlog.media.draft import Cells, Draft, Labels
 from distlog.media.pictures import Look, images_draft, video_draft
-from distlog.media.plots import bars_draft, figure_draft, heatmap_draft, spectrogram_draft
+from distlog.media.pixels import ValueRange
+from distlog.media.plots import (
+    bars_draft,
+    figure_draft,
+    heatmap_draft,
+    histogram_draft,
+    spectrogram_draft,
+)
 from distlog.media.table import checked_table
-from distlog.media.values.labels import Labels
-from distlog.media.values.ranges import ValueRange
 from distlog.run.records import Table, Text
 
 FromRanks: TypeAlias = Literal["all"] | Iterable[int] | None

@@ -14,8 +14,8 @@ from distlog.logger.arguments import schedule
 from distlog.logger.logger import Logger
 from distlog.media.batches import is_pil
 from distlog.media.pictures import check_video_format
+from distlog.media.pixels import choose_range
 from distlog.media.save import FromRanks, checked_ranks
-from distlog.media.values.ranges import choose_range
 from distlog.primitives.evaluating import check_autocast, evaluating
 from distlog.primitives.every import Every
 

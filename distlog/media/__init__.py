@@ -1,1 +1,1 @@
-"""Checking media calls, and making their data small. Nothing here starts a thread."""
+"""From tensors to pixels and sound, and from those to files. Nothing here starts a thread."""

@@ -8,13 +8,30 @@ import numpy as np
 import torch
 
 from distlog.job.checks import require, whole_number
-from distlog.media.draft import Draft, Encoded, Part, Warn, percent
-from distlog.media.encoders import Array
-from distlog.media.encoders.sound import CHANNEL_LAYOUTS, Sound, encode_flac, encode_wav
-from distlog.media.values.chunks import chunks, converted, joined
-from distlog.media.values.deferred import defer
-from distlog.media.values.inputs import shape_of, view_of
-from distlog.media.values.labels import as_text, checked_labels
+from distlog.media.draft import (
+    Draft,
+    Encoded,
+    Portion,
+    Warn,
+    as_text,
+    checked_labels,
+    defer,
+    percent,
+)
+from distlog.media.formats import (
+    CHANNEL_LAYOUTS,
+    Array,
+    Sound,
+    encode_flac,
+    encode_wav,
+)
+from distlog.media.tensors import (
+    chunks,
+    converted,
+    joined,
+    shape_of,
+    view_of,
+)
 
 _MOST_CHANNELS = len(CHANNEL_LAYOUTS)
 _FULL_SCALE = {1: 2**7, 2: 2**15, 4: 2**31, 8: 2**15}  # of integers, by their bytes
@@ -29,12 +46,12 @@ class Waves(NamedTuple):
     total: int
     warning: str | None
 
-    def part(self, value: Any, what: str) -> Part:
+    def portion(self, value: Any, what: str) -> Portion:
         tensor = view_of(value, what)
         missing = [axis for axis in "btc" if axis not in self.axes]
         order = [[*missing, *self.axes].index(axis) for axis in "btc"]
         clips = tensor[(None,) * len(missing)].permute(order)[: self.shape[0]]
-        return Part([clips], _to_pcm, 2 * math.prod(self.shape))
+        return Portion([clips], _to_pcm, 2 * math.prod(self.shape))
 
 
 def audio_draft(
@@ -61,21 +78,21 @@ def audio_draft(
         values.append(value)
         batches.append(waves)
     labels = checked_labels(captions, "captions", what, total, shown, "clips")
-    deferred, label_parts = defer(labels, what)
+    deferred, label_portions = defer(labels, what)
     is_heard = [0 not in waves.shape for waves in batches]
     if not any(is_heard):
         return None
     heard = [waves for waves in batches if 0 not in waves.shape]
 
-    def load() -> list[Part]:
+    def load() -> list[Portion]:
         given = zip(batches, values, is_heard, strict=True)
-        return [waves.part(value, what) for waves, value, keep in given if keep] + label_parts
+        return [waves.portion(value, what) for waves, value, keep in given if keep] + label_portions
 
-    def encode(parts: list[list[Array]], warn: Warn) -> list[Encoded]:
-        texts = [as_text(label) for label in deferred.read(parts)]
+    def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
+        texts = [as_text(label) for label in deferred.read(portions)]
         places = np.flatnonzero(np.repeat(is_heard, [waves.shape[0] for waves in batches]))
         encoded = []
-        for place, samples in zip(places, read_clips(heard, parts, what, warn), strict=True):
+        for place, samples in zip(places, read_clips(heard, portions, what, warn), strict=True):
             sound = Sound(samples, rate)
             files = {"flac": encode_flac(sound)} if format == "flac" else {}
             files["wav"] = encode_wav(sound)
@@ -141,10 +158,10 @@ def _parsed(layout: str, shape: tuple[int, ...], what: str, in_list: bool) -> st
 
 
 def read_clips(
-    batches: Sequence[Waves], parts: Sequence[list[Array]], what: str, warn: Warn
+    batches: Sequence[Waves], portions: Sequence[list[Array]], what: str, warn: Warn
 ) -> list[Array]:
     """Each clip as int16 `t c`."""
-    counts = np.sum([pieces.pop() for pieces in parts], axis=0, dtype=float)
+    counts = np.sum([pieces.pop() for pieces in portions], axis=0, dtype=float)
     missing, clipped, far = counts / sum(math.prod(waves.shape) for waves in batches)
     if missing:
         warn("NaN sound", f"{what}: {percent(missing)} of the samples are NaN, and are silent")
@@ -154,7 +171,7 @@ def read_clips(
             f"{what}: {percent(clipped)} of the samples lie outside -1 to 1 and were clipped; "
             "scale them first",
         )
-    given = zip(batches, parts, strict=True)
+    given = zip(batches, portions, strict=True)
     return [clip for waves, pieces in given for clip in joined(pieces, waves.shape)]
 
 

@@ -1,14 +1,25 @@
-"""A media item between the call that checked it and the thread that encodes it."""
+"""A media item between the call that checked it and the thread that encodes it.
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+A call makes a draft. Its portions are made small where their data is, and brought to the host.
+There the draft encodes them into products. Captions, ranges and cells may be on a device too:
+those are deferred, which is to say that they travel as portions of their own.
+"""
 
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 import torch
 
-from distlog.media.encoders import Array
+from distlog.media.formats import Array
+from distlog.media.tensors import copied, is_on_device, joined, storable, view_of
 
+Labels: TypeAlias = Collection[Any] | torch.Tensor | None
 # Takes a topic and a text. Each topic is said once for each key, whatever its text.
 Warn: TypeAlias = Callable[[str, str], None]
+
+_AWAITED = object()
 
 
 class Encoded(NamedTuple):
@@ -27,7 +38,7 @@ class Files(NamedTuple):
     encoded: Encoded
 
 
-class Bins(NamedTuple):
+class BinCounts(NamedTuple):
     counts: tuple[int, ...]
     edges: tuple[float, ...]
     non_finite: int
@@ -37,10 +48,10 @@ class Cells(NamedTuple):
     columns: dict[str, tuple[str | float | None, ...]]
 
 
-Product: TypeAlias = Encoded | Bins | Cells
+Product: TypeAlias = Encoded | BinCounts | Cells
 
 
-class Part(NamedTuple):
+class Portion(NamedTuple):
     """Views of the caller's data on one device, and how to make them `size` bytes.
 
     `shrink` yields new tensors of a bounded size and reads nothing back. Each can then leave an
@@ -55,17 +66,19 @@ class Part(NamedTuple):
 class Draft(NamedTuple):
     """`load` runs at the call, on ranks that own the item, and takes no device memory.
 
-    `encode` gets what each part yielded. It runs on another thread, so it must not refer to the
+    `encode` gets what each portion yielded. It runs on another thread, so it must not refer to the
     caller's tensors. `warning` is a doubt about the item's shape.
     """
 
-    load: Callable[[], list[Part]]
+    load: Callable[[], list[Portion]]
     encode: Callable[[list[list[Array]], Warn], Sequence[Product]]
     warning: str | None = None
 
     def encode_now(self, warn: Warn) -> Sequence[Product]:
-        parts = [[t.cpu().numpy() for t in part.shrink(part.tensors)] for part in self.load()]
-        return self.encode(parts, warn)
+        portions = [
+            [t.cpu().numpy() for t in portion.shrink(portion.tensors)] for portion in self.load()
+        ]
+        return self.encode(portions, warn)
 
 
 def percent(share: float) -> str:
@@ -77,3 +90,77 @@ def percent(share: float) -> str:
     if share < 0.001:
         return "under 0.1%"
     return "over 99%" if 0.99 < share < 1 - 1e-6 else f"{float(f'{100 * share:.2g}'):g}%"
+
+
+class Deferred(NamedTuple):
+    """Nested lists, with a mark where each device tensor was. `shapes` has one for each portion."""
+
+    marked: Any
+    shapes: list[tuple[int, ...]]
+
+    def read(self, portions: list[list[Array]]) -> Any:
+        """The value as plain Python. Takes its own portions from the end of the item's."""
+        own = [portions.pop() for _ in self.shapes][::-1]
+        stacks = (joined(pieces, shape) for pieces, shape in zip(own, self.shapes, strict=True))
+        return _filled(self.marked, (row for stack in stacks for row in stack.tolist()))
+
+
+def defer(value: Any, what: str) -> tuple[Deferred, list[Portion]]:
+    """A snapshot of what is on the host, and portions for the rest, to be put last in the item."""
+    tensors: list[torch.Tensor] = []
+
+    def mark(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [mark(inner) for inner in item]
+        if isinstance(item, torch.Tensor):
+            item = view_of(item, what)
+            if is_on_device(item):
+                tensors.append(item)
+                return _AWAITED
+        return item.tolist() if isinstance(item, torch.Tensor | np.ndarray) else item
+
+    marked, portions = mark(value), exact_portions(tensors)
+    return Deferred(marked, [(len(p.tensors), *p.tensors[0].shape) for p in portions]), portions
+
+
+def exact_portions(tensors: Sequence[torch.Tensor]) -> list[Portion]:
+    """Parts that keep every value: one for each run of tensors that can be stacked."""
+    runs = [list(run) for _, run in itertools.groupby(tensors, _form)]
+    return [
+        Portion(run, copied, len(run) * run[0].numel() * storable(run[0].dtype).itemsize)
+        for run in runs
+    ]
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.device, tensor.dtype, tensor.shape
+
+
+def _filled(marked: Any, values: Iterator[Any]) -> Any:
+    if isinstance(marked, list):
+        return [_filled(item, values) for item in marked]
+    return next(values) if marked is _AWAITED else marked
+
+
+def checked_labels(given: Any, name: str, what: str, total: int, shown: int, of: str) -> Any:
+    """The first `shown` labels, for `defer`. Any number from `shown` to `total` may be given."""
+    if given is None:
+        return []
+    is_single = isinstance(given, str) or getattr(given, "ndim", None) == 0
+    labels = [given] if is_single else given
+    if not hasattr(labels, "__len__") or not shown <= len(labels) <= total:
+        raise ValueError(f"{what}: {name} must be a list with one for each of {total} {of}")
+    if isinstance(labels, torch.Tensor | np.ndarray):
+        return labels[:shown]
+    first = itertools.islice(labels, shown)
+    return [label if _has_tensor(label) else str(label) for label in first]
+
+
+def _has_tensor(label: object) -> bool:
+    items = label if isinstance(label, list | tuple) else [label]
+    return any(isinstance(item, torch.Tensor) for item in items)
+
+
+def as_text(label: object) -> str:
+    """Text that any file can hold."""
+    return str(label).encode(errors="replace").decode()

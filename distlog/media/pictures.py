@@ -11,17 +11,36 @@ import torch
 from distlog.job.checks import is_installed, positive_number, require, whole_number
 from distlog.media.audio import checked_rate, find_waves, read_clips
 from distlog.media.batches import Source, find_sources, is_pil
-from distlog.media.draft import Draft, Encoded, Part, Warn, percent
-from distlog.media.encoders import Array
-from distlog.media.encoders.colours import colour_map, colour_table
-from distlog.media.encoders.png import encode_png
-from distlog.media.encoders.sound import Sound
-from distlog.media.values.chunks import copied, joined
-from distlog.media.values.deferred import defer
-from distlog.media.values.inputs import is_on_device
-from distlog.media.values.labels import as_text, checked_labels
-from distlog.media.values.pixels import to_levels
-from distlog.media.values.ranges import Range, choose_range, choose_ranges
+from distlog.media.draft import (
+    Draft,
+    Encoded,
+    Portion,
+    Warn,
+    as_text,
+    checked_labels,
+    defer,
+    percent,
+)
+from distlog.media.formats import (
+    Array,
+    Sound,
+    encode_gif,
+    encode_mp4,
+    encode_png,
+)
+from distlog.media.pixels import (
+    Range,
+    choose_range,
+    choose_ranges,
+    colour_map,
+    colour_table,
+    to_levels,
+)
+from distlog.media.tensors import (
+    copied,
+    is_on_device,
+    joined,
+)
 
 _MOST_ENLARGED = 2**26  # pixels, over all samples and frames
 
@@ -41,7 +60,7 @@ class Look(NamedTuple):
     titles: Any
 
 
-# Makes the files from a canvas, and from the parts that were loaded before the pictures'.
+# Makes the files from a canvas, and from the portions that were loaded before the pictures'.
 _Encoder = Callable[[Array, list[list[Array]], Warn], dict[str, bytes]]
 
 
@@ -86,18 +105,16 @@ def video_draft(
         tracks = [] if 0 in waves.shape else [waves]
     as_mp4 = format != "gif" and is_installed("av")
 
-    def encode(canvas: Array, parts: list[list[Array]], warn: Warn) -> dict[str, bytes]:
-        from distlog.media.encoders import movies
-
-        sound = Sound(read_clips(tracks, parts, what, warn)[0], rate) if tracks else None
-        files = {"mp4": movies.encode_mp4(canvas, fps, sound)} if as_mp4 else {}
-        return files | ({"gif": movies.encode_gif(canvas, fps)} if preview or not as_mp4 else {})
+    def encode(canvas: Array, portions: list[list[Array]], warn: Warn) -> dict[str, bytes]:
+        sound = Sound(read_clips(tracks, portions, what, warn)[0], rate) if tracks else None
+        files = {"mp4": encode_mp4(canvas, fps, sound)} if as_mp4 else {}
+        return files | ({"gif": encode_gif(canvas, fps)} if preview or not as_mp4 else {})
 
     draft = _draft(what, clips, look, "video", encode)
     if draft is None:
         return None
     load = draft.load
-    return draft._replace(load=lambda: [track.part(audio, what) for track in tracks] + load())
+    return draft._replace(load=lambda: [track.portion(audio, what) for track in tracks] + load())
 
 
 def _draft(
@@ -121,7 +138,7 @@ def _draft(
     scale = _checked_scale(look.scale, sources, what)
     captions = checked_labels(look.captions, "captions", what, total, shown, "samples")
     titles = checked_labels(look.titles, "titles", what, count, count, "batches")
-    deferred, option_parts = defer([captions, titles, ranges], what)
+    deferred, option_portions = defer([captions, titles, ranges], what)
     if not shown:
         return None
     strips = kind == "image" and any("t" in source.layout.axes for source in sources)
@@ -129,19 +146,23 @@ def _draft(
     # Data on the host whose range is on a device has to wait for it, and so is converted last.
     is_raw: list[bool] = []
 
-    def load() -> list[Part]:
-        parts = [_part(source, source.range(ranges[source.panel]), what) for source in sources]
-        is_raw[:] = [part.shrink is copied for part in parts]
-        return parts + option_parts
+    def load() -> list[Portion]:
+        portions = [
+            _portion(source, source.range(ranges[source.panel]), what) for source in sources
+        ]
+        is_raw[:] = [portion.shrink is copied for portion in portions]
+        return portions + option_portions
 
-    def encode(parts: list[list[Array]], warn: Warn) -> list[Encoded]:
-        from distlog.media.encoders.grid import Style, arrange
+    def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
+        from distlog.media.grid import Style, arrange
 
-        captions, titles, numbers = deferred.read(parts)
+        captions, titles, numbers = deferred.read(portions)
         known = [choose_range(b or None, m or None, s or None, what) for b, m, s in numbers]
         panels: list[list[Array]] = [[] for _ in range(count)]
         shares = []
-        for (panel, shape), raw, pieces in zip(places, is_raw, parts[-len(places) :], strict=True):
+        for (panel, shape), raw, pieces in zip(
+            places, is_raw, portions[-len(places) :], strict=True
+        ):
             if raw:
                 frames = torch.from_numpy(joined(pieces, shape))
                 pieces = [piece.numpy() for piece in to_levels([frames], known[panel])]
@@ -152,7 +173,7 @@ def _draft(
         texts = tuple(map(as_text, captions))
         style = Style(columns, strips, scale, colours, texts, tuple(map(as_text, titles)))
         canvas = arrange(panels, style, lambda text: warn("font", f"{what}: {text}"))
-        return [Encoded(kind, encode_canvas(canvas, parts[: -len(places)], warn), texts)]
+        return [Encoded(kind, encode_canvas(canvas, portions[: -len(places)], warn), texts)]
 
     return Draft(load, encode, _doubt(sources, colours is not None, what))
 
@@ -171,11 +192,11 @@ def _checked_scale(given: Any, sources: Sequence[Source], what: str) -> int | No
     return scale
 
 
-def _part(source: Source, shown: Range, what: str) -> Part:
+def _portion(source: Source, shown: Range, what: str) -> Portion:
     tensors, size = source.tensors(what), math.prod(source.shape)
     if shown.is_on_device and not is_on_device(tensors[0]):
-        return Part(tensors, copied, size * max(tensors[0].itemsize, 4))
-    return Part(tensors, functools.partial(to_levels, shown=shown), size)
+        return Portion(tensors, copied, size * max(tensors[0].itemsize, 4))
+    return Portion(tensors, functools.partial(to_levels, shown=shown), size)
 
 
 def _doubt(sources: Sequence[Source], has_cmap: bool, what: str) -> str | None:

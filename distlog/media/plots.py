@@ -1,24 +1,47 @@
-"""Drafts of plots."""
+"""Drafts of plots, and of histograms, which are binned where the values are."""
 
+import functools
 import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from distlog.job.checks import require
+from distlog.job.checks import require, whole_number
 from distlog.job.forks import no_fork
-from distlog.media.draft import Draft, Encoded, Part, Warn, percent
-from distlog.media.encoders import Array
-from distlog.media.encoders.colours import colour_map
-from distlog.media.values.chunks import joined
-from distlog.media.values.deferred import defer, exact_parts
-from distlog.media.values.inputs import rows_of, view_of
-from distlog.media.values.labels import as_text, checked_labels
-from distlog.media.values.ranges import checked_range
+from distlog.media.draft import (
+    BinCounts,
+    Draft,
+    Encoded,
+    Portion,
+    Warn,
+    as_text,
+    checked_labels,
+    defer,
+    exact_portions,
+    percent,
+)
+from distlog.media.formats import (
+    Array,
+)
+from distlog.media.pixels import (
+    checked_range,
+    colour_map,
+)
+from distlog.media.tensors import (
+    chunks,
+    converted,
+    finite_extremes,
+    is_on_device,
+    joined,
+    rows_of,
+    view_of,
+    widest_float,
+)
 
+_MOST_BINS = 512  # W&B's limit
 _DECIBELS_PER_UNIT = {"db": 1.0, "log": 10 / math.log(10)}
 
 
@@ -35,10 +58,10 @@ def heatmap_draft(
     down = checked_labels(y_labels, "y_labels", what, shape[0], shape[0], "rows")
 
     def draw(values: Array, options: Any, warn: Warn) -> bytes:
-        from distlog.media.encoders import charts, fonts
+        from distlog.media import charts, lettering
 
         across, down = ([as_text(label) for label in labels] for labels in options[:2])
-        if complaint := fonts.complaint(across + down):
+        if complaint := lettering.complaint(across + down):
             warn("font", f"{what}: {complaint}")
         bounds = options[2] and checked_range(options[2], "value_range", what)
         return charts.heatmap(values, across, down, bounds, colours)
@@ -51,7 +74,7 @@ def spectrogram_draft(what: str, power: Any, scale: str) -> Draft | None:
         raise ValueError(f"{what}: unknown scale {scale!r}; use 'power', 'db' or 'log'")
 
     def draw(values: Array, options: Any, warn: Warn) -> bytes:
-        from distlog.media.encoders import charts
+        from distlog.media import charts
 
         if scale != "power":
             decibels = values.astype(float) * _DECIBELS_PER_UNIT[scale]
@@ -70,7 +93,7 @@ def spectrogram_draft(what: str, power: Any, scale: str) -> Draft | None:
 
 def bars_draft(what: str, heights: Any, x_range: Any) -> Draft | None:
     def draw(values: Array, bounds: Any, warn: Warn) -> bytes:
-        from distlog.media.encoders import charts
+        from distlog.media import charts
 
         return charts.bars(values, *checked_range(bounds, "x_range", what))
 
@@ -83,19 +106,19 @@ def figure_draft(what: str, figure: Any) -> Draft:
         raise TypeError(f"{what} is a {type(figure).__name__}; pass a matplotlib Figure")
     file, failures = io.BytesIO(), []
 
-    def load() -> list[Part]:
+    def load() -> list[Portion]:
         # Drawn at the call: a figure cannot be copied faster, nor shared with another thread.
         try:
             with no_fork():
                 figure.savefig(file, format="png", pil_kwargs={"compress_level": 1})
         except Exception as error:
             failures.append(error)
-        return exact_parts([torch.from_numpy(np.array(file.getbuffer()))] if file.tell() else [])
+        return exact_portions([torch.from_numpy(np.array(file.getbuffer()))] if file.tell() else [])
 
-    def encode(parts: list[list[Array]], warn: Warn) -> list[Encoded]:
+    def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
         if failures:
             raise failures[0]
-        return [Encoded("image", {"png": joined(parts[0], [-1]).tobytes()})]
+        return [Encoded("image", {"png": joined(portions[0], [-1]).tobytes()})]
 
     return Draft(load, encode)
 
@@ -120,17 +143,68 @@ def _plot(
 ) -> Draft | None:
     if 0 in shape:
         return None
-    deferred, option_parts = defer(options, what)
+    deferred, option_portions = defer(options, what)
 
-    def load() -> list[Part]:
-        return exact_parts([view_of(row, what) for row in rows]) + option_parts
+    def load() -> list[Portion]:
+        return exact_portions([view_of(row, what) for row in rows]) + option_portions
 
-    def encode(parts: list[list[Array]], warn: Warn) -> list[Encoded]:
-        options = deferred.read(parts)
-        values = joined([piece for pieces in parts for piece in pieces], shape)
+    def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
+        options = deferred.read(portions)
+        values = joined([piece for pieces in portions for piece in pieces], shape)
         values = values if values.dtype.kind == "f" else values.astype(np.float32)
         if share := np.isnan(values).mean():
             warn("NaN", f"{what}: {percent(share)} of the values are NaN, and are left blank")
         return [Encoded("image", {"png": draw(values, options, warn)})]
 
     return Draft(load, encode)
+
+
+def histogram_draft(what: str, values: Any, bins: int) -> Draft | None:
+    bins = whole_number(f"{what}: bins", bins, 1)
+    if bins > _MOST_BINS:
+        raise ValueError(f"{what}: bins is {bins}; use at most {_MOST_BINS}")
+    rows, shape = rows_of(values, what)
+    if 0 in shape:
+        return None
+    places = {row.device if is_on_device(row) else "cpu" for row in rows}
+    if len(places) > 1:
+        raise ValueError(f"{what}: the list is on {sorted(map(str, places))}; use one device")
+
+    def load() -> list[Portion]:
+        tensors = [view_of(row, what) for row in rows]
+        return [Portion(tensors, functools.partial(_count, bins=bins), 8 * (bins + 3))]
+
+    def encode(portions: list[list[Array]], warn: Warn) -> list[BinCounts]:
+        counts, (low, high) = portions[0][0].tolist(), portions[0][1].tolist()
+        non_finite = counts.pop()
+        if not low < high:  # one value, or no finite one
+            middle = low if low == high else 0.0
+            half = max(0.5, abs(middle) * 1e-6)
+            return [BinCounts((sum(counts),), (middle - half, middle + half), non_finite)]
+        shares = np.linspace(0, 1, bins + 1)
+        edges = low * (1 - shares) + high * shares
+        return [BinCounts(tuple(counts), tuple(edges.tolist()), non_finite)]
+
+    return Draft(load, encode)
+
+
+def _count(tensors: Sequence[torch.Tensor], bins: int) -> list[torch.Tensor]:
+    """Counts, the non-finite values' last, and the range. `histc` would read the range back."""
+    work = widest_float(tensors[0])
+    extremes = (finite_extremes(chunk, work) for _, chunk in chunks(tensors, work))
+    low, high = functools.reduce(lambda a, b: (a[0].minimum(b[0]), a[1].maximum(b[1])), extremes)
+    span, one = high - low, low.new_ones(1, dtype=torch.int64)
+    counts = one.new_zeros(bins + 1)
+
+    def add(chunk: torch.Tensor) -> None:
+        wide = converted(chunk, work).view(-1)
+        is_broken = wide.isfinite().logical_not_()
+        # Multiplied first, so that a whole number on an edge lands exactly there.
+        place = wide.sub_(low).mul_(bins).div_(span).nan_to_num_(0).clamp_(0, bins - 1)
+        index = place.long().masked_fill_(is_broken, bins)
+        counts.scatter_add_(0, index, one.expand_as(index))
+
+    # Places are int64, so a chunk is sized for that even where `work` is narrower.
+    for _, chunk in chunks(tensors, torch.int64):
+        add(chunk)
+    return [counts, torch.stack([low, high])]

@@ -10,11 +10,16 @@ from distlog.job.eager import eager
 from distlog.job.notice import warn_caller
 from distlog.job.ranks import in_loader_worker, rank, world_size
 from distlog.media.audio import audio_draft, find_waves
-from distlog.media.draft import Draft, Encoded
+from distlog.media.draft import (
+    Draft,
+    Encoded,
+    Labels,
+)
 from distlog.media.pictures import Look, images_draft, video_draft
+from distlog.media.pixels import (
+    ValueRange,
+)
 from distlog.media.plots import spectrogram_draft
-from distlog.media.values.labels import Labels
-from distlog.media.values.ranges import ValueRange
 
 FromRanks: TypeAlias = Literal["all"] | Iterable[int] | None
 

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from distlog.media.draft import Cells, Draft
-from distlog.media.values.deferred import defer
-from distlog.media.values.labels import as_text
+from distlog.media.draft import (
+    Cells,
+    Draft,
+    as_text,
+    defer,
+)
 
 MOST_COLUMNS, MOST_CELLS, MOST_CHARACTERS = 100, 100_000, 2**20
 
@@ -37,13 +40,17 @@ def checked_table(what: str, columns: Any) -> Cells | Draft | None:
     texts = (c for column in [names, *cells] if isinstance(column, list) for c in column)
     if sum(len(text) for text in texts if isinstance(text, str)) > MOST_CHARACTERS:
         raise ValueError(f"{what} is over {MOST_CHARACTERS:,} characters; log fewer rows")
-    deferred, parts = defer(cells, what)
+    deferred, portions = defer(cells, what)
 
     def finished(arrived: list[Any]) -> Cells:
         read = zip(names, deferred.read(arrived), strict=True)
         return Cells({name: tuple(_cell(c, name, what) for c in column) for name, column in read})
 
-    return Draft(parts.copy, lambda arrived, warn: [finished(arrived)]) if parts else finished([])
+    return (
+        Draft(portions.copy, lambda arrived, warn: [finished(arrived)])
+        if portions
+        else finished([])
+    )
 
 
 def _length(name: object, column: Any, what: str) -> int:

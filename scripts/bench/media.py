@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import distlog
-from distlog.media.encoders.movies import encode_gif
+from distlog.media.formats import encode_gif
 from scripts.bench.turns import compare, has, repeated, resident_mib, say, take_turns
 
 

@@ -12,7 +12,7 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from PIL import Image, ImageDraw, ImageFont
 
 import distlog
-from distlog.media.encoders import fonts
+from distlog.media import lettering
 from tests.support.logs import quiet
 from tests.support.pictures import gif, pixels
 
@@ -93,11 +93,13 @@ def test_other_alphabets(shown, caption):
 
 @pytest.fixture
 def only_fonts_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(fonts, "_FOLDERS", [str(tmp_path)])
-    monkeypatch.setattr(fonts, "_useful", {})
-    monkeypatch.setattr(fonts, "_absent", set())
+    monkeypatch.setattr(lettering, "_FOLDERS", [str(tmp_path)])
+    monkeypatch.setattr(lettering, "_useful", {})
+    monkeypatch.setattr(lettering, "_absent", set())
     for cached in ("file_with", "_installed"):
-        monkeypatch.setattr(fonts, cached, functools.cache(getattr(fonts, cached).__wrapped__))
+        monkeypatch.setattr(
+            lettering, cached, functools.cache(getattr(lettering, cached).__wrapped__)
+        )
     return tmp_path
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import distlog
 from distlog.job.device import streams
-from distlog.media.values import chunks
+from distlog.media import tensors
 from tests.support.logs import alerts, quiet
 from tests.support.media_calls import Unencoded, large_calls, log_everything, make_inputs, stored
 from tests.support.no_reads import no_reads
@@ -61,7 +61,7 @@ def test_no_option_is_read_back_and_the_files_are_the_same(on_the_host, tmp_path
 
 
 def test_the_size_of_a_chunk_changes_nothing(on_the_host, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "_HOST_BYTES", 1100)
+    monkeypatch.setattr(tensors, "_HOST_BYTES", 1100)
     with quiet(tmp_path, timeout=120) as log:
         log_everything(log, **make_inputs("cpu"))
     np.testing.assert_equal(stored(tmp_path), on_the_host)

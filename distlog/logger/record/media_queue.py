@@ -21,8 +21,8 @@ from distlog.job.device.transfer import Download
 from distlog.job.notice import describe
 from distlog.job.threads import start_thread
 from distlog.logger.record.intake import Intake
-from distlog.media.draft import Bins, Cells, Draft, Files, Part, Product, Warn
-from distlog.media.encoders import Array
+from distlog.media.draft import BinCounts, Cells, Draft, Files, Portion, Product, Warn
+from distlog.media.formats import Array
 from distlog.run.records import Histogram, Table
 
 # The promised 512 MiB, less room for spare buffers and for the item being encoded.
@@ -33,7 +33,7 @@ _OVERHEAD = 1024  # bytes counted for any item
 
 
 class _Job:
-    """One item. Each of its `pieces` belongs to one part, and is empty until it has arrived."""
+    """One item. Each of its `pieces` belongs to one portion, and is empty until it has arrived."""
 
     def __init__(
         self,
@@ -52,10 +52,10 @@ class _Job:
     def fetch(self) -> bool:
         """Take the pieces off the device, if all have arrived. Safe to repeat."""
         waiting = self.downloads
-        if not all(one.has_arrived() for part in waiting.values() for one in part):
+        if not all(one.has_arrived() for portion in waiting.values() for one in portion):
             return False
-        for place, part in waiting.items():
-            self.pieces[place] = [tensor for one in part for tensor in one.tensors()]
+        for place, portion in waiting.items():
+            self.pieces[place] = [tensor for one in portion for tensor in one.tensors()]
         self.downloads = {}  # events and pinned memory must be freed on this thread
         return True
 
@@ -104,20 +104,20 @@ class MediaQueue:
         """Snapshot the item. Waits only while the queue is full."""
         if draft.warning:
             self._warn(key, "shape", draft.warning)
-        parts = draft.load()
-        found = [streams.of(part.tensors[0]) for part in parts]
+        portions = draft.load()
+        found = [streams.of(portion.tensors[0]) for portion in portions]
         for stream in found:
             streams.refuse_capture(stream, repr(key))
         # A plain copy is the quickest snapshot on the CPU, until it takes too much room.
-        whole = [sum(tensor.nbytes for tensor in part.tensors) for part in parts]
+        whole = [sum(tensor.nbytes for tensor in portion.tensors) for portion in portions]
         is_copied = [stream is None and sum(whole) <= _MOST_SPARE for stream in found]
-        sizes = (n if c else p.size for p, n, c in zip(parts, whole, is_copied, strict=True))
+        sizes = (n if c else p.size for p, n, c in zip(portions, whole, is_copied, strict=True))
         job = _Job(step, key, _OVERHEAD + sum(sizes), draft.encode)
         if not self._find_room(job, self._timeout):
             return
         try:
-            for part, stream, copy in zip(parts, found, is_copied, strict=True):
-                self._snapshot(job, part, stream, copy)
+            for portion, stream, copy in zip(portions, found, is_copied, strict=True):
+                self._snapshot(job, portion, stream, copy)
         except (RuntimeError, MemoryError) as error:
             # A failure to pin memory is a plain RuntimeError.
             is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
@@ -131,7 +131,7 @@ class MediaQueue:
     def accept(self, item: Files) -> None:
         """Take another rank's files, to be saved on the encoding thread. Never waits."""
         size = _OVERHEAD + sum(map(len, item.encoded.files.values()))
-        job = _Job(item.step, item.key, size, lambda parts, warn: [item.encoded])
+        job = _Job(item.step, item.key, size, lambda portions, warn: [item.encoded])
         if self._find_room(job, 0):
             self._hand_over(job)
 
@@ -186,16 +186,18 @@ class MediaQueue:
             time.sleep(0.002)
         return True
 
-    def _snapshot(self, job: _Job, part: Part, stream: streams.Stream | None, copy: bool) -> None:
+    def _snapshot(
+        self, job: _Job, portion: Portion, stream: streams.Stream | None, copy: bool
+    ) -> None:
         if stream is not None:
             job.stream = stream
-            job.downloads[len(job.pieces)] = _download(stream, part.shrink(part.tensors))
+            job.downloads[len(job.pieces)] = _download(stream, portion.shrink(portion.tensors))
             job.pieces.append([])
         elif copy:
-            copies = [self._copy(tensor, job.buffers) for tensor in part.tensors]
-            job.pieces.append(_later(part._replace(tensors=copies)))
+            copies = [self._copy(tensor, job.buffers) for tensor in portion.tensors]
+            job.pieces.append(_later(portion._replace(tensors=copies)))
         else:
-            job.pieces.append(list(part.shrink(part.tensors)))
+            job.pieces.append(list(portion.shrink(portion.tensors)))
 
     def _copy(self, tensor: torch.Tensor, used: list[Array]) -> torch.Tensor:
         """Into a used buffer where there is one: touching fresh pages takes ten times as long."""
@@ -240,10 +242,10 @@ class MediaQueue:
         return True
 
     def _encode(self, job: _Job) -> None:
-        parts = [[tensor.numpy() for tensor in pieces] for pieces in job.pieces]
-        job.pieces[:] = [[] for _ in parts]  # so that the encoder can free each once it is used
-        for product in job.encode(parts, lambda topic, text: self._warn(job.key, topic, text)):
-            if isinstance(product, Bins):
+        portions = [[tensor.numpy() for tensor in pieces] for pieces in job.pieces]
+        job.pieces[:] = [[] for _ in portions]  # so that the encoder can free each once it is used
+        for product in job.encode(portions, lambda topic, text: self._warn(job.key, topic, text)):
+            if isinstance(product, BinCounts):
                 self._intake.put(Histogram(job.step, job.key, *product, time.time()))
             elif isinstance(product, Cells):
                 self._intake.put(Table(job.step, job.key, product.columns, time.time()))
@@ -259,9 +261,9 @@ class MediaQueue:
                 self._spares.pop(name, None)
 
 
-def _later(part: Part) -> Iterable[torch.Tensor]:
-    """Shrinks the part when it is first iterated, which is on the encoding thread."""
-    yield from part.shrink(part.tensors)
+def _later(portion: Portion) -> Iterable[torch.Tensor]:
+    """Shrinks the portion when it is first iterated, which is on the encoding thread."""
+    yield from portion.shrink(portion.tensors)
 
 
 def _download(stream: streams.Stream, pieces: Iterable[torch.Tensor]) -> list[Download]:

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 
 from distlog.job.forks import no_fork
-from distlog.media.encoders import Array, fonts
-from distlog.media.encoders.png import encode_png
+from distlog.media import lettering
+from distlog.media.formats import Array, encode_png
 
 SILENCE = -300.0  # dB
 _DECIBELS_SHOWN = 80
@@ -100,10 +100,10 @@ def _inches(ticks: dict[int, str]) -> float:
 def _label(axis: Any, ticks: dict[int, str], rotation: int) -> None:
     if not ticks:
         return
-    texts = ["".join(c if fonts.can_draw(c) else "□" for c in text) for text in ticks.values()]
+    texts = ["".join(c if lettering.can_draw(c) else "□" for c in text) for text in ticks.values()]
     # Labels are the user's text, so a dollar sign starts no formula.
     axis.set_ticks(list(ticks), texts, rotation=rotation, parse_math=False, usetex=False)
     for label, text in zip(axis.get_ticklabels(), texts, strict=True):
-        rare = [path for c in text if not c.isascii() and (path := fonts.file_with(c))]
+        rare = [path for c in text if not c.isascii() and (path := lettering.file_with(c))]
         if rare:
             label.set_fontproperties(FontProperties(fname=max(rare, key=rare.count)))

@@ -1,23 +1,67 @@
-"""GIF and H.264 files, from uint8 `t h w c`."""
+"""Encoding arrays as PNG, GIF, H.264, WAV and FLAC. Nothing here knows of tensors or threads."""
 
 import io
 import itertools
+import struct
 import tempfile
+import wave
+import zlib
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from PIL import Image
 
-from distlog.media.encoders import Array
-from distlog.media.encoders.sound import Sound
+Array: TypeAlias = np.ndarray[Any, Any]
 
+CHANNEL_LAYOUTS = ("mono", "stereo", "3.0", "quad", "5.0", "5.1", "6.1", "7.1")
+
+_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # PNG's, by the number of channels
+_FILTER_UP = 2
 _FASTEST_GIF = 50  # frames a second; browsers stretch delays under 20 ms to 100 ms
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
 
+class Sound(NamedTuple):
+    samples: Array  # int16 `t c`
+    rate: int
+
+    @property
+    def layout(self) -> str:
+        return CHANNEL_LAYOUTS[int(self.samples.shape[1]) - 1]
+
+    def as_frame(self) -> Any:
+        import av
+
+        packed = np.ascontiguousarray(self.samples).reshape(1, -1)
+        frame = av.AudioFrame.from_ndarray(packed, format="s16", layout=self.layout)
+        frame.sample_rate = self.rate
+        return frame
+
+
+def encode_png(picture: Array) -> bytes:
+    """From uint8 `h w c`.
+
+    Pillow tries five filters on every row, which takes longer than compressing. One fixed filter
+    halves the time on photographs, for about 6% more bytes than Pillow's slowest default.
+    """
+    height, width, channels = picture.shape
+    rows = picture.reshape(height, -1)
+    filtered = np.empty((height, 1 + rows.shape[1]), np.uint8)
+    filtered[:, 0], filtered[0, 1:] = _FILTER_UP, rows[0]
+    np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
+    compressor = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    header = struct.pack(">IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0)
+    pixels = compressor.compress(filtered.data) + compressor.flush()
+    pieces = [b"\x89PNG\r\n\x1a\n"]
+    for name, body in ((b"IHDR", header), (b"IDAT", pixels), (b"IEND", b"")):
+        checksum = zlib.crc32(body, zlib.crc32(name))
+        pieces += [struct.pack(">I", len(body)), name, body, struct.pack(">I", checksum)]
+    return b"".join(pieces)
+
+
 def encode_gif(clip: Array, fps: float) -> bytes:
+    """From uint8 `t h w c`."""
     seconds = len(clip) / fps
     if fps > _FASTEST_GIF:
         kept = max(int(seconds * _FASTEST_GIF + 1e-9), 1)
@@ -42,8 +86,10 @@ def _opaque(clip: Array) -> Array:
     return np.asarray((clip[..., :3] * clip[..., 3:].astype(np.uint16) + 127) // 255, np.uint8)
 
 
-def _paletted(sheet: Array) -> Image.Image:
+def _paletted(sheet: Array) -> Any:
     """One palette for all frames: many times faster than one each, and nothing flickers."""
+    from PIL import Image
+
     if sheet.shape[-1] == 1:
         return Image.fromarray(sheet[..., 0]).convert("P")
     picture = Image.fromarray(sheet)
@@ -66,6 +112,7 @@ def _paletted(sheet: Array) -> Image.Image:
 
 
 def encode_mp4(clip: Array, fps: float, sound: Sound | None = None) -> bytes:
+    """From uint8 `t h w c`."""
     import av
 
     _, height, width, _ = clip.shape
@@ -101,3 +148,24 @@ def _add_track(container: Any, sound: Sound) -> None:
     frame.pts, frame.time_base = 0, Fraction(1, sound.rate)
     container.mux(track.encode(frame))
     container.mux(track.encode())
+
+
+def encode_wav(sound: Sound) -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setnchannels(sound.samples.shape[1])
+        writer.setsampwidth(2)
+        writer.setframerate(sound.rate)
+        writer.writeframes(sound.samples.tobytes())
+    return file.getvalue()
+
+
+def encode_flac(sound: Sound) -> bytes:
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format="flac") as container:
+        stream: Any = container.add_stream("flac", sound.rate, layout=sound.layout, format="s16")
+        container.mux(stream.encode(sound.as_frame()))
+        container.mux(stream.encode())
+    return file.getvalue()

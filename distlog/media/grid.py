@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distlog.media.encoders import Array, fonts
-from distlog.media.encoders.lettering import SMALLEST, Lettering
+from distlog.media.formats import Array
+from distlog.media.lettering import SMALLEST, Lettering, complaint
 
 GAP = 2
 _BORDER_LEVELS = (0, 128, 255, 64, 192)  # in order of preference
@@ -60,8 +60,8 @@ def arrange(batches: list[list[Array]], style: Style, warn: Callable[[str], None
         return outer.tile(tiles, columns).transpose(0, 2, 3, 1)
 
     texts = [*style.captions, *style.titles]
-    if complaint := fonts.complaint(texts):
-        warn(complaint)
+    if lacking := complaint(texts):
+        warn(lacking)
     # A wide picture is shrunk to fit the page, so its letters must grow with it.
     widest = max(_width(cell, across) for cell in cells)
     panel_width = max(view.shape[3] for view in views) * (style.scale or 1)

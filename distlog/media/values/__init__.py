@@ -1,1 +1,0 @@
-"""The caller's data and options, checked and converted with no wait and little device memory."""
