@@ -2,12 +2,13 @@
 
 import abc
 import time
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Any
 
+from distlog.job.checks import plain_text
 from distlog.job.eager import eager
 from distlog.media.audio import audio_draft
-from distlog.media.draft import Cells, Draft, Labels
+from distlog.media.draft import Cells, Draft, Labels, Warn
 from distlog.media.pictures import Look, images_draft, video_draft
 from distlog.media.pixels import ValueRange
 from distlog.media.plots import (
@@ -17,12 +18,9 @@ from distlog.media.plots import (
     histogram_draft,
     spectrogram_draft,
 )
-from distlog.media.table import checked_table
+from distlog.media.save import FromRanks as FromRanks
+from distlog.media.table import shortened_text, table_draft
 from distlog.run.records import Table, Text
-
-FromRanks: TypeAlias = Literal["all"] | Iterable[int] | None
-
-MAX_TEXT_LENGTH = 2**20
 
 
 class MediaCalls(abc.ABC):
@@ -72,6 +70,7 @@ class MediaCalls(abc.ABC):
         `value_range` may be "each", for each sample's own extremes, or a list with one for each
         batch. `cmap` colours one channel, and sets several out as tiles. `scale` enlarges by a
         whole factor. `captions` has one for each sample, and `titles` one for each batch.
+        Other integers, and bools, with three axes are label maps, with a colour for each class.
         """
         look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
         self._media(key, images_draft(f"images {key!r}", batches, look), step, from_ranks)
@@ -209,22 +208,34 @@ class MediaCalls(abc.ABC):
         """Log text, which every sink shows as typed. Local; never waits for the device."""
         if not isinstance(text, str):
             raise TypeError(f"text {key!r} is a {type(text).__name__}; pass a string")
-        if len(text) > MAX_TEXT_LENGTH:
-            raise ValueError(f"text {key!r} is over {MAX_TEXT_LENGTH:,} characters; shorten it")
-        self._record(
-            key, lambda at, full_key: Text(at, full_key, text, time.time()), step, from_ranks
-        )
+
+        def make(at: int, full_key: str) -> Text:
+            shown = shortened_text(f"text {full_key!r}", plain_text(text), self._alerter(full_key))
+            return Text(at, full_key, shown, time.time())
+
+        self._record(key, make, step, from_ranks)
 
     @eager
     def table(
         self, key: str, columns: Any, *, step: int | None = None, from_ranks: FromRanks = None
     ) -> None:
-        """Log a dict of equally long columns of text and numbers. Local; no device wait."""
-        found = checked_table(f"table {key!r}", columns)
-        if isinstance(found, Cells):
-            cells = found.columns
-            self._record(
-                key, lambda at, name: Table(at, name, cells, time.time()), step, from_ranks
-            )
-        else:
-            self._media(key, found, step, from_ranks)
+        """Log a dict of equally long columns. Local; never waits for the device.
+
+        A cell is text, a number or None, or a list or dict, which is shown as JSON. A table that is
+        too large is shortened, with an alert.
+        """
+        draft = table_draft(f"table {key!r}", columns)
+        if draft is None or draft.load():
+            self._media(key, draft, step, from_ranks)
+            return
+
+        def make(at: int, full_key: str) -> Table:
+            """With no cell on a device, the table need not queue behind pictures."""
+            [cells] = draft.encode([], self._alerter(full_key))
+            assert isinstance(cells, Cells)
+            return Table(at, full_key, cells.columns, time.time())
+
+        self._record(key, make, step, from_ranks)
+
+    def _alerter(self, full_key: str) -> Warn:
+        return lambda topic, text: self._alert("media", text, (full_key, topic))

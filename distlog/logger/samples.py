@@ -12,7 +12,7 @@ import torch
 from distlog.job.checks import positive_number, whole_number
 from distlog.logger.arguments import schedule
 from distlog.logger.logger import Logger
-from distlog.media.batches import is_pil
+from distlog.media.batches import holds_classes, is_pil
 from distlog.media.pictures import check_video_format
 from distlog.media.pixels import choose_range
 from distlog.media.save import FromRanks, checked_ranks
@@ -65,7 +65,8 @@ class SampleLogger:
         self._range = choose_range(value_range or None, None, None, "SampleLogger").bounds or None
         self._columns = None if columns is None else whole_number("columns", columns, 1)
         self._video_layout = video_layout
-        self._fps, self._format = positive_number("fps", fps), format
+        self._fps = positive_number("fps", fps)
+        self._format = format
         self._seed = None if seed is None else whole_number("seed", seed)
         self._from_ranks = checked_ranks(from_ranks)
         self._autocast = autocast
@@ -125,7 +126,8 @@ class SampleLogger:
         loader: int = 0,
     ) -> bool:
         owner = _owner_of_hooks(model)
-        step, phase = self._log.global_step, self._log.current_phase
+        step = self._log.global_step
+        phase = self._log.current_phase
         index = step if index is None else whole_number("index", index)
         every = self._every if split == "train" else self._val_every
         last = self._last.setdefault(owner, {})
@@ -174,9 +176,10 @@ class SampleLogger:
             return
         dtype = getattr(listed[0], "dtype", None)
         is_bytes = dtype is torch.uint8 or (isinstance(dtype, np.dtype) and dtype == np.uint8)
+        has_own_range = is_bytes or is_pil(listed[0]) or (not is_video and holds_classes(item, key))
         look: dict[str, Any] = {
             "limit": self._limit,
-            "value_range": None if is_bytes or is_pil(listed[0]) else self._range,
+            "value_range": None if has_own_range else self._range,
             "columns": self._columns,
             "from_ranks": ranks,
         }
@@ -215,7 +218,8 @@ def _call_hook(hook: Any, batch: Any, split: str, kwargs: Mapping[str, Any]) -> 
 
 def _owner_of_hooks(model: Any) -> Any:
     """The model inside DDP's, Fabric's and torch.compile's wrappers."""
-    owner, inner = None, model
+    owner = None
+    inner = model
     while isinstance(inner, torch.nn.Module):
         if any(hasattr(type(inner), hook) or hook in vars(inner) for hook in _HOOKS):
             owner = inner

@@ -18,20 +18,8 @@ from distlog.media.draft import (
     defer,
     percent,
 )
-from distlog.media.formats import (
-    CHANNEL_LAYOUTS,
-    Array,
-    Sound,
-    encode_flac,
-    encode_wav,
-)
-from distlog.media.tensors import (
-    chunks,
-    converted,
-    joined,
-    shape_of,
-    view_of,
-)
+from distlog.media.formats import CHANNEL_LAYOUTS, Array, Sound, encode_flac, encode_wav
+from distlog.media.tensors import chunks, converted, joined, shape_of, view_of
 
 _MOST_CHANNELS = len(CHANNEL_LAYOUTS)
 _FULL_SCALE = {1: 2**7, 2: 2**15, 4: 2**31, 8: 2**15}  # of integers, by their bytes
@@ -71,10 +59,14 @@ def audio_draft(
         require("av", f"{what}: FLAC")
     room = math.inf if limit is None else whole_number(f"{what}: limit", limit, 1)
     in_list = isinstance(waveform, list | tuple)
-    values, batches, total, shown = [], [], 0, 0
+    values = []
+    batches = []
+    total = 0
+    shown = 0
     for value in waveform if in_list else [waveform]:
         waves = find_waves(value, layout, what, room - shown, in_list=in_list)
-        total, shown = total + waves.total, shown + waves.shape[0]
+        total = total + waves.total
+        shown = shown + waves.shape[0]
         values.append(value)
         batches.append(waves)
     labels = checked_labels(captions, "captions", what, total, shown, "clips")
@@ -89,6 +81,8 @@ def audio_draft(
         return [waves.portion(value, what) for waves, value, keep in given if keep] + label_portions
 
     def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
+        if doubt := next((waves.warning for waves in heard if waves.warning), None):
+            warn("shape", doubt)
         texts = [as_text(label) for label in deferred.read(portions)]
         places = np.flatnonzero(np.repeat(is_heard, [waves.shape[0] for waves in batches]))
         encoded = []
@@ -99,7 +93,7 @@ def audio_draft(
             encoded.append(Encoded("audio", files, tuple(texts[place : place + 1])))
         return encoded
 
-    return Draft(load, encode, next((waves.warning for waves in heard if waves.warning), None))
+    return Draft(load, encode)
 
 
 def checked_rate(sample_rate: Any, what: str) -> int:

@@ -1,4 +1,4 @@
-"""Finding the samples in batches of images or clips: which axis is which, and how many there are."""
+"""Finding the samples in batches of images or clips, and which axis is which."""
 
 import math
 import re
@@ -24,6 +24,16 @@ _VIDEOS = {
     5: ["b t c h w", "b c t h w", "b t h w c"],
 }
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")  # one channel of over 8 bits
+_ORIENTATION = 0x0112  # the EXIF tag
+_TURNS = {  # Pillow's name for what each orientation asks of a viewer
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 class Layout(NamedTuple):
@@ -90,43 +100,76 @@ class Source(NamedTuple):
         return Range((0.0, float(white)))
 
 
+def holds_classes(batch: Any, what: str) -> bool:
+    """Whether its type is that of label maps: three axes, of bools or of integers but uint8."""
+    if isinstance(batch, list | tuple):
+        maps = [item for item in batch if _is_whole(item) and len(shape_of(item, what)) == 2]
+        return len(maps) == len(batch) > 0
+    if not (_is_whole(batch) and len(shape := shape_of(batch, what)) == 3):
+        return False
+    return shape[2] not in CHANNELS or min(shape[:2]) <= max(CHANNELS)  # else it is `h w c`
+
+
 def find_sources(
     what: str,
     batches: Sequence[Any],
     layout: str | None,
     limit: int | None,
     *,
+    are_maps: Sequence[bool],
     video: bool,
     any_channels: bool,
 ) -> tuple[list[Source], int, int]:
-    """What to show, the size of the batches, and how many samples of each are shown."""
+    """What to show, the size of the batches, and how many samples of each are shown.
 
-    def layout_of(value: Any, in_list: bool, is_still: bool) -> Layout:
+    Three axes are one picture in colour, or a batch with no channel axis. They are a batch if
+    `are_maps` says so, or if that gives the size of the batch beside them.
+    """
+
+    def layout_of(value: Any, given: str | None, in_list: bool, is_still: bool) -> Layout:
         if is_pil(value):
             shape = (value.height, value.width, len(_pil_mode(value)))
-            return resolve(shape, "h w c", what, video=False)
+            return _resolve(shape, "h w c", what, video=False)
         options = {"in_list": in_list, "any_channels": any_channels}
-        given = None if is_still else layout
-        return resolve(shape_of(value, what), given, what, video=video and not is_still, **options)
+        given = None if is_still else given
+        return _resolve(shape_of(value, what), given, what, video=video and not is_still, **options)
 
-    if not batches:
-        raise TypeError(f"{what}: pass at least one batch")
     most = math.inf if limit is None else whole_number(f"{what}: limit", limit, 1)
-    sources, totals = [], []
-    for panel, batch in enumerate(batches):
+    is_unclear = [not video and getattr(batch, "ndim", None) == 3 for batch in batches]
+    sources: list[Source] = []
+    totals: dict[int, int] = {}
+    for panel in sorted(range(len(batches)), key=lambda p: (is_unclear[p], not are_maps[p])):
+        batch = batches[panel]
+        given = layout
+        beside = next(iter(totals.values()), None)
+        # A layout with more axes is meant for the batch beside this one.
+        if is_unclear[panel] and (layout is None or (totals and len(_parse(layout, what)) > 3)):
+            is_batch = len(batch) == beside or (are_maps[panel] and beside != 1)
+            given = "b h w" if is_batch else None
         in_list = isinstance(batch, list | tuple)
-        are_stills = bool(video and in_list and batch and _is_still(batch[0], layout, what))
+        items = [_upright(item) for item in (batch if in_list else [batch])]
+        are_stills = bool(video and in_list and items and _is_still(items[0], layout, what))
         total = 0
-        for values in [batch] if are_stills else [[v] for v in (batch if in_list else [batch])]:
-            found = _shared(values, [layout_of(v, in_list, are_stills) for v in values], what)
+        for values in [items] if are_stills else [[item] for item in items]:
+            found = _shared(
+                values, [layout_of(v, given, in_list, are_stills) for v in values], what
+            )
             size = found.size("b") if found.size("t") else 0
             if count := int(max(min(size, most - total), 0)):
                 sources.append(Source(panel, values, found, count))
             total += size
-        totals.append(total)
-    if len({min(total, most) for total in totals}) > 1:
-        raise ValueError(f"{what}: the batches hold {totals} samples; pass batches of one size")
+        totals[panel] = total
+    if len({min(total, most) for total in totals.values()}) > 1:
+        sizes = [totals[panel] for panel in range(len(batches))]
+        raise ValueError(f"{what}: the batches hold {sizes} samples; pass batches of one size")
     return sources, totals[0], int(min(totals[0], most))
+
+
+def _is_whole(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biu" and value.dtype != np.uint8
+    is_tensor = isinstance(value, torch.Tensor)
+    return is_tensor and not value.is_floating_point() and value.dtype != torch.uint8
 
 
 def _is_still(item: Any, layout: str | None, what: str) -> bool:
@@ -152,6 +195,20 @@ def is_pil(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
+def _upright(value: Any) -> Any:
+    """A photograph, turned as its EXIF data asks.
+
+    `ImageOps.exif_transpose` would copy every image, and can fail in rewriting odd EXIF data.
+    """
+    if not is_pil(value) or value.getexif().get(_ORIENTATION) not in _TURNS:
+        return value
+    from PIL import Image
+
+    value.load()  # a TIFF turns itself here, and drops the tag
+    turn = _TURNS.get(value.getexif().get(_ORIENTATION))
+    return value.transpose(Image.Transpose[turn]) if turn else value
+
+
 def _pil_mode(image: Any) -> str:
     if image.mode in _DEEP_MODES:
         return "L"
@@ -166,7 +223,7 @@ def _pil_array(image: Any) -> Any:
     return np.atleast_3d(np.array(image))
 
 
-def resolve(
+def _resolve(
     shape: tuple[int, ...],
     given: str | None,
     what: str,
@@ -177,7 +234,7 @@ def resolve(
 ) -> Layout:
     """The given layout, checked against `shape`, or else the one that fits it.
 
-    >>> resolve((8, 32, 32, 3), None, "images", video=False).axes
+    >>> _resolve((8, 32, 32, 3), None, "images", video=False).axes
     ('b', 'h', 'w', 'c')
     """
     table = _VIDEOS if video else _IMAGES
@@ -189,10 +246,12 @@ def resolve(
     else:
         fitting = _usual(candidates)
     if given is None and fitting:
+        if video and len(set(map(_longer_axes, fitting))) > 1:
+            raise ValueError(f"{what}: shape {shape} fits {_list(fitting)}; pass layout= to choose")
         layout = fitting[0]
-        if len(fitting) > 1:
+        if len(set(map(_longer_axes, fitting))) > 1:
             warning = (
-                f"{what}: shape {shape} fits {_list(fitting)}; took {_list(fitting[:1])}. "
+                f"shape {shape} fits {_list(fitting)}; took {_list(fitting[:1])}. "
                 "Pass layout= to choose"
             )
             layout = layout._replace(warning=warning)
@@ -211,6 +270,11 @@ def resolve(
     return layout
 
 
+def _longer_axes(layout: Layout) -> tuple[str, ...]:
+    """Layouts that differ only in their axes of size 1 show the same."""
+    return tuple(axis for axis in layout.axes if layout.size(axis) != 1)
+
+
 def _usual(candidates: list[Layout]) -> list[Layout]:
     return (
         [c for c in candidates if "c" in c.axes and c.size("c") in (1, 3)]
@@ -219,7 +283,7 @@ def _usual(candidates: list[Layout]) -> list[Layout]:
     )
 
 
-def _parse(given: str, what: str, video: bool) -> tuple[str, ...]:
+def _parse(given: str, what: str, video: bool = False) -> tuple[str, ...]:
     if not isinstance(given, str):
         raise TypeError(f"{what}: layout is a {type(given).__name__}; pass one such as 'b c h w'")
     axes = tuple(re.findall(r"\S", given.lower().replace("()", "1").replace("n", "b")))

@@ -16,8 +16,10 @@ from distlog.media.formats import Array, encode_png
 SILENCE = -300.0  # dB
 _DECIBELS_SHOWN = 80
 _INCHES = (6.4, 4.0)
-_MOST_TICKS, _LONGEST_LABEL = 100, 40
-_INCHES_PER_TICK, _INCHES_PER_LETTER = 0.17, 0.09
+_MOST_TICKS = 100
+_LONGEST_LABEL = 40
+_INCHES_PER_TICK = 0.17
+_INCHES_PER_LETTER = 0.09
 
 
 def heatmap(
@@ -29,7 +31,8 @@ def heatmap(
 ) -> bytes:
     low, high = bounds or (None, None)
     finite = np.ma.masked_invalid(values)
-    x_ticks, y_ticks = _ticks(x_labels), _ticks(y_labels)
+    x_ticks = _ticks(x_labels)
+    y_ticks = _ticks(y_labels)
     width = max(_INCHES[0], 1.6 + _INCHES_PER_TICK * len(x_ticks) + _inches(y_ticks))
     is_upright = (_inches(x_ticks) + 0.05) * len(x_ticks) > width - 1.6 - _inches(y_ticks)
     height = max(_INCHES[1], 0.6 + _INCHES_PER_TICK * len(y_ticks)) + is_upright * _inches(x_ticks)

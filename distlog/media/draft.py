@@ -15,6 +15,8 @@ import torch
 from distlog.media.formats import Array
 from distlog.media.tensors import copied, is_on_device, joined, storable, view_of
 
+SHORTENED = "shortened"  # the one topic that is an alert, since some of the data is lost
+
 Labels: TypeAlias = Collection[Any] | torch.Tensor | None
 # Takes a topic and a text. Each topic is said once for each key, whatever its text.
 Warn: TypeAlias = Callable[[str, str], None]
@@ -67,18 +69,11 @@ class Draft(NamedTuple):
     """`load` runs at the call, on ranks that own the item, and takes no device memory.
 
     `encode` gets what each portion yielded. It runs on another thread, so it must not refer to the
-    caller's tensors. `warning` is a doubt about the item's shape.
+    caller's tensors.
     """
 
     load: Callable[[], list[Portion]]
     encode: Callable[[list[list[Array]], Warn], Sequence[Product]]
-    warning: str | None = None
-
-    def encode_now(self, warn: Warn) -> Sequence[Product]:
-        portions = [
-            [t.cpu().numpy() for t in portion.shrink(portion.tensors)] for portion in self.load()
-        ]
-        return self.encode(portions, warn)
 
 
 def percent(share: float) -> str:
@@ -93,7 +88,7 @@ def percent(share: float) -> str:
 
 
 class Deferred(NamedTuple):
-    """Nested lists, with a mark where each device tensor was. `shapes` has one for each portion."""
+    """Nested lists and dicts, with a mark for each device tensor, and each portion's shape."""
 
     marked: Any
     shapes: list[tuple[int, ...]]
@@ -112,6 +107,8 @@ def defer(value: Any, what: str) -> tuple[Deferred, list[Portion]]:
     def mark(item: Any) -> Any:
         if isinstance(item, list | tuple):
             return [mark(inner) for inner in item]
+        if isinstance(item, dict):
+            return {key: mark(inner) for key, inner in item.items()}
         if isinstance(item, torch.Tensor):
             item = view_of(item, what)
             if is_on_device(item):
@@ -119,12 +116,13 @@ def defer(value: Any, what: str) -> tuple[Deferred, list[Portion]]:
                 return _AWAITED
         return item.tolist() if isinstance(item, torch.Tensor | np.ndarray) else item
 
-    marked, portions = mark(value), exact_portions(tensors)
+    marked = mark(value)
+    portions = exact_portions(tensors)
     return Deferred(marked, [(len(p.tensors), *p.tensors[0].shape) for p in portions]), portions
 
 
 def exact_portions(tensors: Sequence[torch.Tensor]) -> list[Portion]:
-    """Parts that keep every value: one for each run of tensors that can be stacked."""
+    """Portions that keep every value: one for each run of tensors that can be stacked."""
     runs = [list(run) for _, run in itertools.groupby(tensors, _form)]
     return [
         Portion(run, copied, len(run) * run[0].numel() * storable(run[0].dtype).itemsize)
@@ -139,6 +137,8 @@ def _form(tensor: torch.Tensor) -> object:
 def _filled(marked: Any, values: Iterator[Any]) -> Any:
     if isinstance(marked, list):
         return [_filled(item, values) for item in marked]
+    if isinstance(marked, dict):
+        return {key: _filled(item, values) for key, item in marked.items()}
     return next(values) if marked is _AWAITED else marked
 
 

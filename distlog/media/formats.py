@@ -48,7 +48,8 @@ def encode_png(picture: Array) -> bytes:
     height, width, channels = picture.shape
     rows = picture.reshape(height, -1)
     filtered = np.empty((height, 1 + rows.shape[1]), np.uint8)
-    filtered[:, 0], filtered[0, 1:] = _FILTER_UP, rows[0]
+    filtered[:, 0] = _FILTER_UP
+    filtered[0, 1:] = rows[0]
     np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
     compressor = zlib.compressobj(1, strategy=zlib.Z_RLE)
     header = struct.pack(">IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0)
@@ -126,10 +127,13 @@ def encode_mp4(clip: Array, fps: float, sound: Sound | None = None) -> bytes:
             # With its AVX-512 rate control, x264 gives different files for the same frames.
             options = {"crf": "18", "preset": "veryfast", "x264-params": "cpu-independent=1"}
             stream: Any = container.add_stream("libx264", rate=rate, options=options)
-            stream.width, stream.height = width + width % 2, height + height % 2
-            stream.pix_fmt, stream.thread_count = "yuv420p", 1  # the cores belong to training
+            stream.width = width + width % 2
+            stream.height = height + height % 2
+            stream.pix_fmt = "yuv420p"
+            stream.thread_count = 1  # the cores belong to training
             # Labelled as converted (BT.601, limited range), or players guess by the frame's size.
-            stream.codec_context.colorspace, stream.codec_context.color_range = 6, 1
+            stream.codec_context.colorspace = 6
+            stream.codec_context.color_range = 1
             if sound is not None:
                 _add_track(container, sound)
             for picture in clip:
@@ -145,7 +149,8 @@ def _add_track(container: Any, sound: Sound) -> None:
     rate = sound.rate if sound.rate in _AAC_RATES else _AAC_RATES[-1]
     track = container.add_stream("aac", rate, layout=sound.layout)
     frame = sound.as_frame()
-    frame.pts, frame.time_base = 0, Fraction(1, sound.rate)
+    frame.pts = 0
+    frame.time_base = Fraction(1, sound.rate)
     container.mux(track.encode(frame))
     container.mux(track.encode())
 

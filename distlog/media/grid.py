@@ -12,8 +12,10 @@ from distlog.media.lettering import SMALLEST, Lettering, complaint
 GAP = 2
 _BORDER_LEVELS = (0, 128, 255, 64, 192)  # in order of preference
 _LEAST_CONTRAST = 32
+_MOST_OBLONG = 16  # a grid's longer side over its shorter, in panels
 # How far samples are enlarged to make room for text: to this side, and this many bytes in all.
-_LONGEST_SIDE, _MOST_BYTES = 512, 64 * 2**20
+_LONGEST_SIDE = 512
+_MOST_BYTES = 64 * 2**20
 
 
 class Style(NamedTuple):
@@ -23,6 +25,7 @@ class Style(NamedTuple):
     strips: bool
     scale: int | None
     colours: Array | None
+    keeps_rgb: bool  # three channels are not to be given `colours`
     captions: Sequence[str]
     titles: Sequence[str]
 
@@ -34,18 +37,14 @@ class _Border(NamedTuple):
 
 def arrange(batches: list[list[Array]], style: Style, warn: Callable[[str], None]) -> Array:
     """One `t h w c` canvas. Each sample has a cell, with a panel from each batch."""
-    # Beside depth maps or latents, three channels are the photographs that they came from.
-    keeps_rgb = any(sample.shape[1] != 3 for batch in batches for sample in batch)
     samples = [
-        [_views(sample, style.colours, keeps_rgb) for sample in cell]
+        [_views(sample, style.colours, style.keeps_rgb) for sample in cell]
         for cell in zip(*batches, strict=True)
     ]
     views = [view for cell in samples for panel in cell for view in panel]
     channels = max(view.shape[1] for view in views)
     tiler = _Tiler(channels, _border(views))
-    columns = style.columns or (
-        1 if style.strips else math.ceil(math.sqrt(len(samples) / len(batches)))
-    )
+    columns = style.columns or (1 if style.strips else _columns(len(samples), len(batches)))
     columns = min(columns, len(samples))
 
     def panels(scale: int) -> list[list[Array]]:
@@ -83,6 +82,22 @@ def arrange(batches: list[list[Array]], style: Style, warn: Callable[[str], None
             row = slice(start, start + columns)
             tiles[row] = tiler.lettered(tiles[row], style.captions[row], letters, above=False)
     return outer.tile(tiles, columns).transpose(0, 2, 3, 1)
+
+
+def _columns(cells: int, panels: int) -> int:
+    """For the squarest grid with no hole, unless that is too long. Each cell is `panels` wide.
+
+    >>> [_columns(cells, 1) for cells in (4, 7, 8, 12, 17)], _columns(8, 2)
+    ([2, 7, 4, 4, 5], 2)
+    """
+
+    def oblong(columns: int) -> float:
+        wide = columns * panels
+        high = cells // columns
+        return max(wide / high, high / wide)
+
+    best = min((n for n in range(cells, 0, -1) if cells % n == 0), key=oblong)
+    return best if oblong(best) <= _MOST_OBLONG else math.ceil(math.sqrt(cells / panels))
 
 
 def _views(sample: Array, colours: Array | None, keeps_rgb: bool) -> list[Array]:
@@ -135,7 +150,7 @@ class _Tiler(NamedTuple):
     def panel(self, views: list[Array], scale: int, is_strip: bool) -> Array:
         if scale > 1:
             views = [view.repeat(scale, 3).repeat(scale, 2) for view in views]
-        panel = self.tile(views, len(views) if len(views) < 4 else math.ceil(len(views) ** 0.5))
+        panel = self.tile(views, _columns(len(views), 1))
         return self.tile([frame[None] for frame in panel], len(panel)) if is_strip else panel
 
     def tile(self, panels: Sequence[Array], columns: int) -> Array:

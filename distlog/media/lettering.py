@@ -14,7 +14,9 @@ from PIL import Image, ImageDraw, ImageFont
 from distlog.media.formats import Array
 
 SMALLEST = 11
-_MOST_CHARACTERS, _FEW_LINES, _MOST_LINES = 2000, 4, 24
+_MOST_CHARACTERS = 2000
+_FEW_LINES = 4
+_MOST_LINES = 24
 _WIDEST_NEEDED = 256
 _MARGIN = 1
 _CUT = "..."
@@ -39,7 +41,8 @@ class Lettering:
     """One size and family for all of a picture's texts."""
 
     def __init__(self, texts: Sequence[str], size: int) -> None:
-        self._size, self._line_height = size, size + size // 5
+        self._size = size
+        self._line_height = size + size // 5
         self._is_ascii = all(text.isascii() for text in texts)
         self._lengths: dict[str, float] = {}
 
@@ -68,7 +71,8 @@ class Lettering:
         return lines if len(lines) <= _MOST_LINES else [*lines[: _MOST_LINES - 1], _CUT]
 
     def _wrapped(self, words: Sequence[str], width: int) -> list[str]:
-        room, lines = width - 2 * _MARGIN, [""]
+        room = width - 2 * _MARGIN
+        lines = [""]
         for word in words:
             if self._length(longer := f"{lines[-1]} {word}".strip()) <= room:
                 lines[-1] = longer
@@ -92,7 +96,8 @@ class Lettering:
         return self._lengths[text]
 
     def _draw(self, draw: ImageDraw.ImageDraw, line: str, top: int) -> None:
-        left, baseline = float(_MARGIN), top + _font(None, self._size).getmetrics()[0]
+        left = float(_MARGIN)
+        baseline = top + _font(None, self._size).getmetrics()[0]
         for font, run in self._runs(line):
             draw.text((left, baseline), run, fill=255, font=font, anchor="ls")
             left += font.getlength(run)

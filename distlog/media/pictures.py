@@ -10,8 +10,9 @@ import torch
 
 from distlog.job.checks import is_installed, positive_number, require, whole_number
 from distlog.media.audio import checked_rate, find_waves, read_clips
-from distlog.media.batches import Source, find_sources, is_pil
+from distlog.media.batches import Source, find_sources, holds_classes, is_pil
 from distlog.media.draft import (
+    SHORTENED,
     Draft,
     Encoded,
     Portion,
@@ -21,27 +22,21 @@ from distlog.media.draft import (
     defer,
     percent,
 )
-from distlog.media.formats import (
-    Array,
-    Sound,
-    encode_gif,
-    encode_mp4,
-    encode_png,
-)
+from distlog.media.formats import Array, Sound, encode_gif, encode_mp4, encode_png
 from distlog.media.pixels import (
     Range,
     choose_range,
     choose_ranges,
+    class_colours,
     colour_map,
     colour_table,
+    lists_ranges,
+    to_classes,
     to_levels,
 )
-from distlog.media.tensors import (
-    copied,
-    is_on_device,
-    joined,
-)
+from distlog.media.tensors import copied, is_on_device, joined
 
+_MOST_SCALE = 1024
 _MOST_ENLARGED = 2**26  # pixels, over all samples and frames
 
 
@@ -91,12 +86,14 @@ def video_draft(
     check_video_format(what, format)
     if (audio is None) != (sample_rate is None):
         raise ValueError(f"{what}: pass both audio and sample_rate, or neither")
-    tracks, rate = [], 0
+    tracks = []
+    rate = 0
     if audio is not None:
         if format == "gif":
             raise ValueError(f"{what}: a GIF has no sound; use mp4, or leave out audio")
         require("av", f"{what}: a sound track")
-        waves, rate = find_waves(audio, None, f"{what}: audio"), checked_rate(sample_rate, what)
+        waves = find_waves(audio, None, f"{what}: audio")
+        rate = checked_rate(sample_rate, what)
         if waves.total > 1 or waves.shape[2] > 2:
             raise ValueError(
                 f"{what}: audio has shape {tuple(audio.shape)}; a video has one sound track, so "
@@ -120,90 +117,138 @@ def video_draft(
 def _draft(
     what: str, batches: Sequence[Any], look: Look, kind: str, encode_canvas: _Encoder
 ) -> Draft | None:
+    if not batches:
+        raise TypeError(f"{what}: pass at least one batch")
+    count = len(batches)
     columns = None if look.columns is None else whole_number(f"{what}: columns", look.columns, 1)
+    scale = _checked_scale(look.scale, what)
     colours = None if look.cmap is None else colour_table(colour_map(look.cmap, what))
+    ranges = choose_ranges(look.value_range, look.mean, look.std, count, what)
+    have_classes = [kind == "image" and holds_classes(batch, what) for batch in batches]
+    are_labels = _label_maps(have_classes, ranges, look)
+    # Integers with a range are maps of depth or the like, unless they can be RGB.
+    are_maps = [
+        is_labels or (has_classes and len(batch) != 3)
+        for batch, has_classes, is_labels in zip(batches, have_classes, are_labels, strict=True)
+    ]
     sources, total, shown = find_sources(
         what,
         batches,
         look.layout,
         look.limit,
+        are_maps=are_maps,
         video=kind == "video",
         any_channels=colours is not None,
     )
-    count = len(batches)
-    ranges = choose_ranges(look.value_range, look.mean, look.std, count, what)
     for source in sources:
-        if not is_pil(source.values[0]):
+        if not (is_pil(source.values[0]) or are_labels[source.panel]):
             ranges[source.panel].check_channels(source.layout.size("c"), what)
-    scale = _checked_scale(look.scale, sources, what)
     captions = checked_labels(look.captions, "captions", what, total, shown, "samples")
     titles = checked_labels(look.titles, "titles", what, count, count, "batches")
     deferred, option_portions = defer([captions, titles, ranges], what)
     if not shown:
         return None
-    strips = kind == "image" and any("t" in source.layout.axes for source in sources)
+    # What `encode` needs of the sources, which hold the caller's tensors.
     places = [(source.panel, source.shape) for source in sources]
-    # Data on the host whose range is on a device has to wait for it, and so is converted last.
-    is_raw: list[bool] = []
+    doubt = _doubt(sources, colours is not None)
+    strips = kind == "image" and any("t" in source.layout.axes for source in sources)
+    conversions: list[object] = []  # the function with which `load` has each source shrunk
 
     def load() -> list[Portion]:
-        portions = [
-            _portion(source, source.range(ranges[source.panel]), what) for source in sources
-        ]
-        is_raw[:] = [portion.shrink is copied for portion in portions]
+        portions = [_portion(s, ranges[s.panel], are_labels[s.panel], what) for s in sources]
+        conversions[:] = [getattr(p.shrink, "func", p.shrink) for p in portions]
         return portions + option_portions
 
     def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
         from distlog.media.grid import Style, arrange
 
+        if doubt:
+            warn("shape", f"{what}: {doubt}")
         captions, titles, numbers = deferred.read(portions)
         known = [choose_range(b or None, m or None, s or None, what) for b, m, s in numbers]
         panels: list[list[Array]] = [[] for _ in range(count)]
         shares = []
-        for (panel, shape), raw, pieces in zip(
-            places, is_raw, portions[-len(places) :], strict=True
-        ):
-            if raw:
-                frames = torch.from_numpy(joined(pieces, shape))
-                pieces = [piece.numpy() for piece in to_levels([frames], known[panel])]
-            shares.append(pieces.pop())
-            panels[panel].extend(joined(pieces, shape))
-        missing, clamped = np.average(shares, 0, [math.prod(shape) for _, shape in places])
+        arrived = zip(places, conversions, portions[-len(places) :], strict=True)
+        for (panel, shape), conversion, pieces in arrived:
+            pixels, share = _pixels(pieces, shape, conversion, known[panel])
+            panels[panel].extend(pixels)
+            shares.append(share)
+        shapes = [shape for _, shape in places]
+        missing, clamped = np.average(shares, 0, list(map(math.prod, shapes)))
         _report(what, missing, clamped, any(map(any, known)), warn)
         texts = tuple(map(as_text, captions))
-        style = Style(columns, strips, scale, colours, texts, tuple(map(as_text, titles)))
+        style = Style(
+            columns=columns,
+            strips=strips,
+            scale=scale and _scale_that_fits(scale, shapes, what, warn),
+            colours=colours,
+            # Beside depth maps or latents, three channels are the photographs that they came from.
+            keeps_rgb=any(shape[2] != 3 for shape in shapes),
+            captions=texts,
+            titles=tuple(map(as_text, titles)),
+        )
         canvas = arrange(panels, style, lambda text: warn("font", f"{what}: {text}"))
         return [Encoded(kind, encode_canvas(canvas, portions[: -len(places)], warn), texts)]
 
-    return Draft(load, encode, _doubt(sources, colours is not None, what))
+    return Draft(load, encode)
 
 
-def _checked_scale(given: Any, sources: Sequence[Source], what: str) -> int | None:
-    if given is None:
-        return None
-    scale = whole_number(f"{what}: scale", given, 1)
-    shapes = [source.shape for source in sources]
-    pixels = scale**2 * sum(math.prod(s) // (3 if s[2] == 3 else 1) for s in shapes)
-    if scale > 1 and pixels > _MOST_ENLARGED:
-        raise ValueError(
-            f"{what}: scale={scale} gives {pixels:,} pixels, and the limit is "
-            f"{_MOST_ENLARGED:,}; lower scale or limit"
-        )
+def _label_maps(have_classes: Sequence[bool], ranges: Sequence[Range], look: Look) -> list[bool]:
+    """A range or a colour map makes integers levels, unless it may be meant for another batch."""
+    are_alone = all(have_classes)
+    if are_alone and look.cmap is not None:
+        return [False] * len(ranges)
+    is_own = are_alone or lists_ranges(look.value_range)
+    pairs = zip(have_classes, ranges, strict=True)
+    return [has_classes and not (is_own and any(shown)) for has_classes, shown in pairs]
+
+
+def _checked_scale(given: Any, what: str) -> int | None:
+    scale = None if given is None else whole_number(f"{what}: scale", given, 1)
+    if scale and scale > _MOST_SCALE:
+        raise ValueError(f"{what}: scale={scale} is a factor, at most {_MOST_SCALE}; lower scale")
     return scale
 
 
-def _portion(source: Source, shown: Range, what: str) -> Portion:
-    tensors, size = source.tensors(what), math.prod(source.shape)
+def _scale_that_fits(scale: int, shapes: Sequence[tuple[int, ...]], what: str, warn: Warn) -> int:
+    pixels = sum(math.prod(shape) // (3 if shape[2] == 3 else 1) for shape in shapes)
+    most = max(math.isqrt(_MOST_ENLARGED // pixels), 1)
+    if scale > most:
+        limit = f"scale={scale} would give over {_MOST_ENLARGED:,} pixels"
+        warn(SHORTENED, f"{what} was enlarged {most} times, since {limit}")
+    return min(scale, most)
+
+
+def _portion(source: Source, given: Range, is_labels: bool, what: str) -> Portion:
+    tensors = source.tensors(what)
+    size = math.prod(source.shape)
+    if is_labels and "c" not in source.layout.axes:
+        return Portion(tensors, to_classes, 2 * size)
+    shown = source.range(given)
     if shown.is_on_device and not is_on_device(tensors[0]):
+        # It has to wait for its range, and so is converted when it is encoded.
         return Portion(tensors, copied, size * max(tensors[0].itemsize, 4))
     return Portion(tensors, functools.partial(to_levels, shown=shown), size)
 
 
-def _doubt(sources: Sequence[Source], has_cmap: bool, what: str) -> str | None:
+def _pixels(
+    pieces: list[Array], shape: tuple[int, ...], conversion: object, shown: Range
+) -> tuple[Array, Array]:
+    """One source as uint8 `b t c h w`, and its shares of NaN and of clamped values."""
+    if conversion is to_classes:
+        return np.moveaxis(class_colours()[joined(pieces, shape)[:, :, 0]], -1, 2), np.zeros(2)
+    if conversion is copied:
+        frames = torch.from_numpy(joined(pieces, shape))
+        pieces = [piece.numpy() for piece in to_levels([frames], shown)]
+    shares = pieces.pop()
+    return joined(pieces, shape), shares
+
+
+def _doubt(sources: Sequence[Source], has_cmap: bool) -> str | None:
     for source in sources:
         if source.layout.size("c") == 4 and source.is_float and not has_cmap:
             return (
-                f"{what}: took shape {source.layout.shape} as RGBA, so the fourth channel is "
+                f"took shape {source.layout.shape} as RGBA, so the fourth channel is "
                 "transparency. Pass cmap= to see latents as tiles, layout= if the 4 are not "
                 "channels, or uint8 for RGBA"
             )

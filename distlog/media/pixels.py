@@ -1,6 +1,8 @@
 """From any dtype to uint8: which values are black and white, and which colours stand for them."""
 
+import contextlib
 import difflib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -24,10 +26,15 @@ ValueRange: TypeAlias = Sequence[Any] | torch.Tensor | Literal["each"] | None
 Numbers: TypeAlias = Sequence[Any]
 
 _MOST_NUMBERS = 4096
-_SAMPLE_AXIS, _CHANNEL_AXIS = 1, 3  # of a chunk, which is a stack of `b t c h w`
+_CLASS_COLOURS = 4093  # a prime, so that round numbers such as 1000 * class + instance differ
+# Of a chunk, which is a stack of `b t c h w`.
+_SAMPLE_AXIS = 1
+_CHANNEL_AXIS = 3
 # Clamping is heavy if any level is half the range outside, or 5% are a quarter outside. That
 # tells -1..1 or 0..255 from 0..1 with the overshoot that models have.
-_FAR, _WELL_OUTSIDE, _MANY = 255 / 2, 255 / 4, 0.05
+_FAR = 255 / 2
+_WELL_OUTSIDE = 255 / 4
+_MANY = 0.05
 
 
 class Range(NamedTuple):
@@ -54,7 +61,7 @@ def choose_ranges(value_range: Any, mean: Any, std: Any, batches: int, what: str
     """One for each batch."""
     if mean is not None and value_range is not None:
         raise ValueError(f"{what}: pass value_range, or mean and std, but not both")
-    if not _lists_ranges(value_range):
+    if not lists_ranges(value_range):
         return [choose_range(value_range, mean, std, what)] * batches
     if len(value_range) != batches:
         raise ValueError(
@@ -76,7 +83,11 @@ def choose_range(value_range: Any, mean: Any, std: Any, what: str) -> Range:
         if value_range != "each":
             raise ValueError(f"{what}: value_range is {value_range!r}; pass 'each' or (low, high)")
         return Range("each")
-    return Range(() if value_range is None else checked_range(value_range, "value_range", what))
+    if value_range is None:
+        return Range()
+    if _has_no_width(value_range, what):
+        return Range("each")
+    return Range(checked_range(value_range, "value_range", what))
 
 
 def checked_range(given: Any, name: str, what: str) -> Numbers:
@@ -87,7 +98,17 @@ def checked_range(given: Any, name: str, what: str) -> Numbers:
     return bounds
 
 
-def _lists_ranges(given: Any) -> bool:
+def _has_no_width(given: Any, what: str) -> bool:
+    """As `(x.min(), x.max())` has on the day that `x` is constant or broken. That is no mistake."""
+    bounds = _flattened(given, f"{what}: value_range")
+    if len(bounds) != 2 or not all(isinstance(bound, float) for bound in bounds):
+        return False
+    if set(map(type, given)) in ({int}, {int, float}):
+        return False  # as `(0, math.inf)`, it was typed and not measured
+    return bounds[0] == bounds[1] or not all(map(math.isfinite, bounds))
+
+
+def lists_ranges(given: Any) -> bool:
     if isinstance(given, torch.Tensor | np.ndarray):
         return given.ndim == 2 and len(given) > 1 and given.shape[1] == 2
     return isinstance(given, list | tuple) and any(
@@ -102,8 +123,7 @@ def _lists_ranges(given: Any) -> bool:
 def _numbers(given: Any, name: str, what: str) -> Numbers:
     values = _flattened(given, f"{what}: {name}")
     if not values or not all(math.isfinite(v) for v in values if isinstance(v, float)):
-        shown = repr(given) if isinstance(given, str) else _shown(values)
-        raise ValueError(f"{what}: {name} is {shown}; pass finite numbers")
+        raise ValueError(f"{what}: {name} is {_shown(values)}; pass finite numbers")
     return values
 
 
@@ -118,10 +138,10 @@ def _flattened(given: Any, what: str) -> tuple[Any, ...]:
             return (given,)
     if isinstance(given, list | tuple | torch.Tensor):
         return tuple(number for item in given for number in _flattened(item, what))
-    try:
-        return tuple(np.asarray(given, dtype=float).ravel().tolist())
-    except (TypeError, ValueError):
-        return (math.nan,)
+    if given is not None:
+        with contextlib.suppress(TypeError, ValueError):
+            return tuple(np.asarray(given, dtype=float).ravel().tolist())
+    raise ValueError(f"{what} holds {given!r}; pass finite numbers")
 
 
 def _shown(numbers: Numbers) -> str:
@@ -161,7 +181,8 @@ def _line(shown: Range, like: torch.Tensor) -> _Line | None:
         return [n if isinstance(n, float) else n.to(like.device, wide) for n in numbers]
 
     if shown.mean:
-        gain, offset = [255 * n for n in beside(shown.std)], [255 * n for n in beside(shown.mean)]
+        gain = [255 * n for n in beside(shown.std)]
+        offset = [255 * n for n in beside(shown.mean)]
     elif shown.bounds and shown.bounds != "each":
         low, high = beside(shown.bounds)
         gain = [255 / (high - low)]
@@ -227,6 +248,24 @@ def _rounded(values: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     found += [torch.gt(excess, by, out=scratch).sum() for by in (0.5, _WELL_OUTSIDE, _FAR)]
     counts += torch.stack(found)
     return levels
+
+
+def to_classes(maps: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Pieces of label maps, as int16 places in `class_colours()`."""
+    for _, chunk in chunks(maps, torch.int64):
+        yield converted(chunk, torch.int64).remainder_(_CLASS_COLOURS).to(torch.int16)
+
+
+@functools.cache
+def class_colours() -> Array:
+    """Black first. Each next colour is the one farthest from all before it, so white is second."""
+    cube = 17 * np.indices((16, 16, 16)).reshape(3, -1)
+    distances = np.full(cube.shape[1], np.inf)
+    order = [0]
+    while len(order) < _CLASS_COLOURS:
+        distances = np.minimum(distances, ((cube - cube[:, order[-1], None]) ** 2).sum(0))
+        order.append(int(distances.argmax()))
+    return np.asarray(cube.T[order], np.uint8)
 
 
 def colour_map(cmap: Any, what: str) -> Any:

@@ -23,13 +23,8 @@ from distlog.media.draft import (
     exact_portions,
     percent,
 )
-from distlog.media.formats import (
-    Array,
-)
-from distlog.media.pixels import (
-    checked_range,
-    colour_map,
-)
+from distlog.media.formats import Array
+from distlog.media.pixels import checked_range, choose_range, colour_map
 from distlog.media.tensors import (
     chunks,
     converted,
@@ -37,6 +32,7 @@ from distlog.media.tensors import (
     is_on_device,
     joined,
     rows_of,
+    shape_of,
     view_of,
     widest_float,
 )
@@ -51,7 +47,7 @@ def heatmap_draft(
     rows, shape = _checked(what, matrix, "(rows, columns)")
     # The default is left as a name, so that the call need not import matplotlib.
     colours = "viridis" if cmap is None else colour_map(cmap, what)
-    bounds = None if value_range is None else checked_range(value_range, "value_range", what)
+    bounds = choose_range(value_range, None, None, what).bounds
     if 0 in shape:
         return None
     across = checked_labels(x_labels, "x_labels", what, shape[1], shape[1], "columns")
@@ -63,8 +59,10 @@ def heatmap_draft(
         across, down = ([as_text(label) for label in labels] for labels in options[:2])
         if complaint := lettering.complaint(across + down):
             warn("font", f"{what}: {complaint}")
-        bounds = options[2] and checked_range(options[2], "value_range", what)
-        return charts.heatmap(values, across, down, bounds, colours)
+        bounds = choose_range(options[2] or None, None, None, what).bounds
+        return charts.heatmap(
+            values, across, down, () if isinstance(bounds, str) else bounds, colours
+        )
 
     return _plot(what, rows, shape, [across, down, bounds], draw)
 
@@ -104,7 +102,8 @@ def bars_draft(what: str, heights: Any, x_range: Any) -> Draft | None:
 def figure_draft(what: str, figure: Any) -> Draft:
     if not hasattr(figure, "savefig"):
         raise TypeError(f"{what} is a {type(figure).__name__}; pass a matplotlib Figure")
-    file, failures = io.BytesIO(), []
+    file = io.BytesIO()
+    failures = []
 
     def load() -> list[Portion]:
         # Drawn at the call: a figure cannot be copied faster, nor shared with another thread.
@@ -126,7 +125,8 @@ def figure_draft(what: str, figure: Any) -> Draft:
 def _checked(what: str, data: Any, wanted: str) -> tuple[Any, tuple[int, ...]]:
     """The data's rows, and its shape without leading axes of size 1."""
     require("matplotlib", what)
-    (rows, shape), rank = rows_of(data, what), wanted.count(" ") + 1
+    (rows, shape) = rows_of(data, what)
+    rank = wanted.count(" ") + 1
     if 0 in shape:
         return rows, shape
     if len(shape) < rank or any(size != 1 for size in shape[:-rank]):
@@ -163,8 +163,11 @@ def histogram_draft(what: str, values: Any, bins: int) -> Draft | None:
     bins = whole_number(f"{what}: bins", bins, 1)
     if bins > _MOST_BINS:
         raise ValueError(f"{what}: bins is {bins}; use at most {_MOST_BINS}")
-    rows, shape = rows_of(values, what)
-    if 0 in shape:
+    is_list = isinstance(values, list | tuple)
+    are_arrays = is_list and all(isinstance(one, torch.Tensor | np.ndarray) for one in values)
+    given = values if are_arrays else rows_of(values, what)[0]  # arrays may differ in shape
+    rows = [row for row in given if 0 not in shape_of(row, what)]
+    if not rows:
         return None
     places = {row.device if is_on_device(row) else "cpu" for row in rows}
     if len(places) > 1:
@@ -175,7 +178,8 @@ def histogram_draft(what: str, values: Any, bins: int) -> Draft | None:
         return [Portion(tensors, functools.partial(_count, bins=bins), 8 * (bins + 3))]
 
     def encode(portions: list[list[Array]], warn: Warn) -> list[BinCounts]:
-        counts, (low, high) = portions[0][0].tolist(), portions[0][1].tolist()
+        counts = portions[0][0].tolist()
+        (low, high) = portions[0][1].tolist()
         non_finite = counts.pop()
         if not low < high:  # one value, or no finite one
             middle = low if low == high else 0.0
@@ -193,7 +197,8 @@ def _count(tensors: Sequence[torch.Tensor], bins: int) -> list[torch.Tensor]:
     work = widest_float(tensors[0])
     extremes = (finite_extremes(chunk, work) for _, chunk in chunks(tensors, work))
     low, high = functools.reduce(lambda a, b: (a[0].minimum(b[0]), a[1].maximum(b[1])), extremes)
-    span, one = high - low, low.new_ones(1, dtype=torch.int64)
+    span = high - low
+    one = low.new_ones(1, dtype=torch.int64)
     counts = one.new_zeros(bins + 1)
 
     def add(chunk: torch.Tensor) -> None:

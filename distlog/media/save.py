@@ -8,17 +8,11 @@ from typing import Any, Literal, TypeAlias
 from distlog.job.checks import whole_number
 from distlog.job.eager import eager
 from distlog.job.notice import warn_caller
-from distlog.job.ranks import in_loader_worker, rank, world_size
+from distlog.job.ranks import family_identity, in_loader_worker
 from distlog.media.audio import audio_draft, find_waves
-from distlog.media.draft import (
-    Draft,
-    Encoded,
-    Labels,
-)
+from distlog.media.draft import Draft, Encoded, Labels
 from distlog.media.pictures import Look, images_draft, video_draft
-from distlog.media.pixels import (
-    ValueRange,
-)
+from distlog.media.pixels import ValueRange
 from distlog.media.plots import spectrogram_draft
 
 FromRanks: TypeAlias = Literal["all"] | Iterable[int] | None
@@ -35,17 +29,18 @@ def save_images(
     mean: Any = None,
     std: Any = None,
     captions: Labels = None,
-    limit: int | None = 16,
+    limit: int | None = None,
     columns: int | None = None,
     cmap: Any = None,
     scale: int | None = None,
     titles: Labels = None,
     from_ranks: FromRanks = None,
 ) -> Path | None:
-    """Write a grid as `Logger.images` would, in the suffix's format, and return the path.
+    """Write a grid of every sample as `Logger.images` would, and return the path.
 
-    Local; waits for the device. Rank zero writes, or each rank of `from_ranks` writes the path
-    that it was given. The others only check the arguments and return None, as does an empty batch.
+    Local; waits for the device. The suffix gives the format. Rank zero writes, or each rank of
+    `from_ranks` writes the path that it was given. The others only check the arguments and return
+    None, as does an empty batch.
     """
     _suffix(path, _STILLS)
     look = Look(layout, value_range, mean, std, captions, limit, columns, cmap, scale, titles)
@@ -62,7 +57,7 @@ def save_video(
     mean: Any = None,
     std: Any = None,
     captions: Labels = None,
-    limit: int | None = 16,
+    limit: int | None = None,
     columns: int | None = None,
     cmap: Any = None,
     scale: int | None = None,
@@ -117,9 +112,10 @@ def checked_ranks(from_ranks: FromRanks) -> Literal["all"] | tuple[int, ...] | N
 
 def _is_chosen(from_ranks: FromRanks) -> bool:
     chosen = checked_ranks(from_ranks) or (0,)
-    if chosen != "all" and max(chosen) >= world_size():
-        raise ValueError(f"from_ranks names rank {max(chosen)}, but the job has {world_size()}")
-    return (chosen == "all" or rank() in chosen) and not in_loader_worker()
+    own = family_identity()  # a child of rank 3 must not write rank 0's file
+    if chosen != "all" and max(chosen) >= own.world_size:
+        raise ValueError(f"from_ranks names rank {max(chosen)}, but the job has {own.world_size}")
+    return (chosen == "all" or own.rank in chosen) and not in_loader_worker()
 
 
 def _suffix(path: str | os.PathLike[str], known: Sequence[str]) -> str:
@@ -132,8 +128,9 @@ def _suffix(path: str | os.PathLike[str], known: Sequence[str]) -> str:
 def _save(path: str | os.PathLike[str], draft: Draft | None, from_ranks: FromRanks) -> Path | None:
     if not _is_chosen(from_ranks) or draft is None:
         return None
-    notes = {"shape": draft.warning} if draft.warning else {}
-    [encoded] = draft.encode_now(notes.__setitem__)
+    notes: dict[str, str] = {}
+    arrays = [[piece.cpu().numpy() for piece in one.shrink(one.tensors)] for one in draft.load()]
+    [encoded] = draft.encode(arrays, notes.__setitem__)
     assert isinstance(encoded, Encoded)
     for note in notes.values():
         warn_caller(note)

@@ -1,56 +1,78 @@
-"""Drafts of tables."""
+"""Tables and texts. Their size depends on the data, so too much is shortened and never refused."""
 
+import bisect
+import itertools
+import json
+import math
 import numbers
 from collections.abc import Mapping, Set
+from types import NoneType
 from typing import Any
 
 import numpy as np
 import torch
 
-from distlog.media.draft import (
-    Cells,
-    Draft,
-    as_text,
-    defer,
+from distlog.job.checks import check_nesting, plain_text
+from distlog.media.draft import SHORTENED, Cells, Draft, Warn, as_text, defer
+from distlog.media.formats import Array
+
+MOST_COLUMNS = 100
+MOST_CELLS = 100_000
+MOST_CHARACTERS = 2**20
+_SHORTEST_CUT = 256  # rows are left out before cells are cut to fewer characters than this
+_CELL_TYPES = (
+    str,
+    numbers.Real,
+    NoneType,
+    list,
+    tuple,
+    Mapping,
+    np.generic,
+    np.ndarray,
+    torch.Tensor,
 )
 
-MOST_COLUMNS, MOST_CELLS, MOST_CHARACTERS = 100, 100_000, 2**20
+
+def shortened_text(what: str, text: str, warn: Warn) -> str:
+    if len(text) > MOST_CHARACTERS:
+        warn(
+            SHORTENED, f"{what} was shortened from {len(text):,} to {MOST_CHARACTERS:,} characters"
+        )
+    return as_text(_cut(text, MOST_CHARACTERS))
 
 
-def checked_table(what: str, columns: Any) -> Cells | Draft | None:
-    """The cells, or a draft while some are on a device. None for a table with no rows."""
+def table_draft(what: str, columns: Any) -> Draft | None:
+    """None for a table with no rows. It has portions only if some cells are on a device."""
     if not hasattr(columns, "items"):
         raise TypeError(f"{what} is a {type(columns).__name__}; pass a dict of columns")
     given = dict(columns.items())
     lengths = {name: _length(name, column, what) for name, column in given.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"{what}: the columns have lengths {lengths}; pass equally long ones")
-    if len(given) > MOST_COLUMNS or sum(lengths.values()) > MOST_CELLS:
-        raise ValueError(
-            f"{what} has {len(given):,} columns and {sum(lengths.values()):,} cells; the limits "
-            f"are {MOST_COLUMNS} and {MOST_CELLS:,}"
-        )
-    if not any(lengths.values()):
+    rows = max(lengths.values(), default=0)
+    if not rows:
         return None
-    names = [as_text(name) for name in given]
-    cells = [
-        column if isinstance(column, torch.Tensor) else [_cell(c, name, what) for c in column]
-        for name, column in given.items()
-    ]
-    texts = (c for column in [names, *cells] if isinstance(column, list) for c in column)
-    if sum(len(text) for text in texts if isinstance(text, str)) > MOST_CHARACTERS:
-        raise ValueError(f"{what} is over {MOST_CHARACTERS:,} characters; log fewer rows")
+    names = list(given)[:MOST_COLUMNS]
+    most = MOST_CELLS // len(names)
+    cells = [_first_cells(given[name], most, f"{what}: column {name!r}") for name in names]
     deferred, portions = defer(cells, what)
 
-    def finished(arrived: list[Any]) -> Cells:
-        read = zip(names, deferred.read(arrived), strict=True)
-        return Cells({name: tuple(_cell(c, name, what) for c in column) for name, column in read})
+    def encode(arrived: list[list[Array]], warn: Warn) -> list[Cells]:
+        whole = [[_final(cell) for cell in column] for column in deferred.read(arrived)]
+        kept_rows, longest = _what_fits(whole)
+        losses = []
+        if len(names) < len(lengths):
+            losses.append(f"the first {len(names)} of {len(lengths):,} columns")
+        if kept_rows < rows:
+            losses.append(f"the first {kept_rows:,} of {rows:,} rows")
+        if longest is not None:
+            losses.append(f"{longest:,} characters in a cell")
+        if losses:
+            warn(SHORTENED, f"{what} was shortened to {' and '.join(losses)}")
+        kept = (tuple(_cut(cell, longest) for cell in column[:kept_rows]) for column in whole)
+        return [Cells(dict(zip(map(as_text, names), kept, strict=True)))]
 
-    return (
-        Draft(portions.copy, lambda arrived, warn: [finished(arrived)])
-        if portions
-        else finished([])
-    )
+    return Draft(portions.copy, encode)
 
 
 def _length(name: object, column: Any, what: str) -> int:
@@ -64,19 +86,64 @@ def _length(name: object, column: Any, what: str) -> int:
     return len(column)
 
 
-def _cell(value: Any, name: str, what: str) -> Any:
+def _first_cells(column: Any, most: int, what: str) -> Any:
+    """For `defer`."""
+    if isinstance(column, torch.Tensor):
+        return column[:most]
+    cells = []
+    for cell in itertools.islice(column, most):
+        if isinstance(cell, torch.Tensor | np.ndarray) and math.prod(cell.shape) == 1:
+            cell = cell.reshape(())
+        elif not isinstance(cell, _CELL_TYPES):
+            raise TypeError(
+                f"{what} holds a {type(cell).__name__}; a cell is text, a number, None, a list or "
+                "a dict"
+            )
+        cells.append(_plain(cell, what, 0))
+    return cells
+
+
+def _plain(value: Any, what: str, depth: int) -> Any:
+    """A snapshot in JSON's types, but for tensors. Any other object becomes its text."""
+    check_nesting(depth, what)
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if value is None or isinstance(value, bool | torch.Tensor):
+        return value
     if isinstance(value, str):
-        return as_text(value)
-    if value is None:
-        return None
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
-        return value.reshape(())
-    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
-        value = value.item()
-    if isinstance(value, numbers.Integral):
-        return int(value) if -(2**63) <= int(value) < 2**63 else str(value)
+        return plain_text(value)
     if isinstance(value, numbers.Real):
-        return float(value)
-    raise TypeError(
-        f"{what}: column {name!r} holds a {type(value).__name__}; a cell is text, a number or None"
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, what, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, what, depth + 1) for item in value]
+    return str(value)
+
+
+def _final(cell: Any) -> Any:
+    if isinstance(cell, list | dict):
+        cell = json.dumps(cell, ensure_ascii=False)
+    if isinstance(cell, int):
+        return int(cell) if -(2**63) <= cell < 2**63 else str(cell)
+    return as_text(cell) if isinstance(cell, str) else cell
+
+
+def _what_fits(columns: list[list[Any]]) -> tuple[int, int | None]:
+    """How many rows to keep, and the length to which their longest cells are cut, if they are."""
+    sizes = np.array([[len(c) if isinstance(c, str) else 0 for c in column] for column in columns])
+    least_room = sizes.clip(max=_SHORTEST_CUT).sum(0).cumsum()
+    rows = int(np.searchsorted(least_room, MOST_CHARACTERS, side="right"))
+    sizes = sizes[:, :rows]
+    if sizes.sum() <= MOST_CHARACTERS:
+        return rows, None
+    too_long = bisect.bisect(
+        range(MOST_CHARACTERS + 1), MOST_CHARACTERS, key=lambda n: sizes.clip(max=n).sum()
     )
+    return rows, too_long - 1
+
+
+def _cut(cell: Any, longest: int | None) -> Any:
+    if longest is None or not isinstance(cell, str) or len(cell) <= longest:
+        return cell
+    return cell[: longest - 1] + "…"

@@ -78,8 +78,9 @@ def chunks(
     """
     budget = _DEVICE_BYTES if is_on_device(tensors[0]) else _HOST_BYTES
     row = 0
-    for dtype, run in itertools.groupby(tensors, lambda tensor: tensor.dtype):
-        alike, most = list(run), budget // max(work.itemsize, dtype.itemsize)
+    for (dtype, _), run in itertools.groupby(tensors, lambda tensor: (tensor.dtype, tensor.shape)):
+        alike = list(run)
+        most = budget // max(work.itemsize, dtype.itemsize)
         count = max(most // max(alike[0].numel(), 1), 1)
         for start in range(0, len(alike), count):
             group = alike[start : start + count]

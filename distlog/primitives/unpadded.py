@@ -78,7 +78,8 @@ def unpadded(loader: Iterable[T]) -> Unpadded[T]:
 
 def _counter(loader: Any) -> _Counter:
     loader = _unwrapped(loader)
-    kind, name = _iterates_as(loader), type(loader).__name__
+    kind = _iterates_as(loader)
+    name = type(loader).__name__
     if not (hasattr(loader, "batch_sampler") and hasattr(loader, "dataset")):
         raise _cannot_know(f"a {name}, which is not a DataLoader")
     if not getattr(loader, "in_order", True):
@@ -140,7 +141,8 @@ def _resumed_place(base: Any, loader: Any) -> int:
 
 def _dispatched(loader: Any) -> _Counter:
     """Rank 0 reads for all, and each rank takes an equal slice. Only the last read is padded."""
-    ranks, own = loader.state.num_processes, loader.state.process_index
+    ranks = loader.state.num_processes
+    own = loader.state.process_index
     if not getattr(loader.slice_fn, "__module__", "").startswith("accelerate."):
         raise _cannot_know("dispatch_batches and a slice_fn of your own")
     if getattr(loader, "submesh_tp", None) is not None:

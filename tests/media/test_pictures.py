@@ -1,14 +1,16 @@
 import hashlib
+import io
 
 import einops
 import numpy as np
 import pytest
 import torch
 from matplotlib import colormaps
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 
 import distlog
+from distlog.media import pictures
 from tests.support.pictures import gif, mp4, pixels
 
 RNG = np.random.default_rng(0)
@@ -26,8 +28,8 @@ def shown(tmp_path):
     ("value", "options", "level"),
     [
         (torch.tensor(0.5, dtype=torch.half), {}, 128),
-        (torch.tensor(True), {}, 255),
-        (torch.tensor(200), {}, 200),
+        (torch.tensor(True), {"layout": "c h w"}, 255),
+        (torch.tensor(200), {"layout": "c h w"}, 200),
         (torch.tensor(-0.2), {}, 0),
         (torch.tensor(float("nan")), {}, 0),
         (torch.tensor(0.0), {"value_range": (-1, 1)}, 128),
@@ -198,6 +200,104 @@ def test_a_colour_map_colours_one_channel_and_tiles_more(shown):
     assert (shown(photo, levels, cmap="magma")[:, :16] == photo).all()
 
 
+def tiles(picture, count, side=8):
+    """Each tile of a picture that is one row."""
+    assert picture.shape[:2] == (side, count * (side + 2) - 2)
+    return [picture[:, (side + 2) * i :][:, :side] for i in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("count", "dtype"), [(1, torch.int8), (3, torch.int64), (4, torch.int64), (5, torch.uint16)]
+)
+def test_label_maps_have_a_fixed_colour_for_each_class(shown, count, dtype):
+    classes = torch.tensor([*range(150), 255, 256, 1000, 2000, -1, -100])
+    colours = shown(classes.view(1, 1, -1))[0]
+    assert len(np.unique(colours, axis=0)) == len(classes)
+    gaps = np.abs(colours[:21, None].astype(int) - colours[:21]).max(2)
+    assert np.sort(gaps)[:, 1].min() >= 64
+    labels = RNG.integers(21, size=(count, 8, 8))
+    batch = torch.from_numpy(labels).to(dtype)
+    for given in (batch, batch.numpy(), list(batch)):
+        np.testing.assert_array_equal(tiles(shown(given, columns=9), count), colours[labels])
+    masks = tiles(shown(labels > 9, columns=9), count)
+    np.testing.assert_array_equal(masks, colours[(labels > 9).astype(int)])
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"mean": [0, 0, 0], "std": 1}, {"value_range": (0, 1)}, {"layout": "b c h w"}],
+    ids=str,
+)
+def test_three_axes_beside_a_batch_take_its_size_but_labels_not_its_range(shown, count, options):
+    photos, labels = torch.full((count, 3, 8, 8), 0.2), torch.full((count, 8, 8), 7)
+    soft = torch.arange(1, count + 1).view(-1, 1, 1).expand(-1, 8, 8) / 5
+    others = [labels] if "mean" in options else [labels, soft]
+    picture = shown(*others, photos, columns=9, **options)
+    seen = [tile[0, 0].tolist() for tile in tiles(picture, count * (len(others) + 1))]
+    colour = shown(labels[:1])[0, 0].tolist()
+    cells = ([*[colour, [51 * (i + 1)] * 3][: len(others)], [51] * 3] for i in range(count))
+    assert seen == [panel for cell in cells for panel in cell]
+
+
+def test_integers_are_levels_where_they_cannot_be_labels_or_have_a_range(shown):
+    photo = RNG.integers(256, size=(8, 8, 3))
+    assert (shown(photo) == photo).all()
+    assert (tiles(shown(photo.transpose(2, 0, 1), photo.astype(np.uint8)[None]), 2) == photo).all()
+    depth = np.full((4, 8, 8), 1000, np.uint16)
+    assert (np.array(tiles(shown(depth, value_range=(0, 5000), columns=4), 4)) == 51).all()
+    both = shown(depth[:1], depth[:1] / 1, value_range=[(0, 5000), (0, 1000)])
+    assert [tile.max() for tile in tiles(both, 2)] == [51, 255]
+    beside = tiles(shown(depth[:1], np.ones((1, 8, 8)), cmap="Greys"), 2)
+    assert (beside[0] == shown(depth[:1])).all() and beside[1].max() == 0
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 10))
+def test_a_photograph_is_turned_as_its_exif_data_says(shown, format, orientation):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(RNG.integers(256, size=(20, 40, 3), dtype=np.uint8)).save(
+        file, format, exif=exif
+    )
+    expected = np.array(ImageOps.exif_transpose(Image.open(file)))
+    assert expected.shape[:2] == ((40, 20) if 5 <= orientation <= 8 else (20, 40))
+    np.testing.assert_array_equal(shown(Image.open(file)), expected)
+
+
+@pytest.mark.parametrize("count", [*range(1, 17), 24, 64])
+def test_every_sample_is_saved_in_a_grid_with_no_hole(shown, tmp_path, count):
+    levels = np.arange(100, 100 + count, dtype=np.uint8)
+    batch = np.broadcast_to(levels[:, None, None, None], (count, 1, 8, 8))
+    grid = shown(batch)[::10, ::10]
+    assert grid.ravel().tolist() == levels.tolist()
+    assert grid.shape == {8: (2, 4), 12: (3, 4), 64: (8, 8)}.get(count, grid.shape)
+    assert shown(batch, batch)[::10, ::10].ravel().tolist() == levels.repeat(2).tolist()
+    frames = gif(distlog.save_video(tmp_path / "a.gif", batch[:, None]))[0]
+    assert (frames[0, ::10, ::10, 0] == grid).all()
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 3, 8, 8), (2, 1, 3, 8, 8), (3, 3, 8, 8), (3, 8, 8, 3)])
+def test_a_video_that_fits_several_layouts_needs_one(tmp_path, shape):
+    with pytest.raises(ValueError, match=r"fits '.*' or '.*'; pass layout="):
+        distlog.save_video(tmp_path / "a.gif", torch.ones(shape))
+
+
+@pytest.mark.filterwarnings("ignore:.*are NaN", "ignore:.*far outside")
+@pytest.mark.parametrize("odd", [0.5, torch.nan, torch.inf])
+def test_a_measured_range_with_no_width_does_not_raise(shown, odd):
+    image = torch.full((8, 8), 0.5)
+    image[0, 0] = odd
+    for bounds in ((image.min(), image.max()), (image.min().item(), image.max().item())):
+        assert shown(image, value_range=bounds)[1:].max() == 0
+
+
+def test_an_enlargement_that_grows_too_large_is_lowered(shown, monkeypatch):
+    monkeypatch.setattr(pictures, "_MOST_ENLARGED", 1000)
+    with pytest.warns(UserWarning, match="was enlarged 3 times"):
+        assert shown(torch.ones(10, 10), scale=4).shape == (30, 30)
+
+
 def test_scale_repeats_pixels(shown):
     image = RNG.integers(256, size=(5, 6, 3), dtype=np.uint8)
     assert (shown(image, scale=3) == np.kron(image, np.ones((3, 3, 1)))).all()
@@ -263,9 +363,15 @@ def test_from_ranks_each_write_their_own_path(tmp_path, monkeypatch):
 
 NOISE = np.random.RandomState(0).rand(5, 3, 4, 20, 24)
 RELEASED = {
-    "grid": ([NOISE[:, :, 0].astype(np.half)], {}),
-    "range": ([NOISE[:, :, 0], NOISE[:, :1, 1].astype(np.float32)], {"value_range": (-1, 1)}),
-    "normalised": ([torch.tensor(NOISE[:, :, 0]).float()], {"mean": [0.1, 0.2, 0.3], "std": 0.7}),
+    "grid": ([NOISE[:, :, 0].astype(np.half)], {"columns": 3}),
+    "range": (
+        [NOISE[:, :, 0], NOISE[:, :1, 1].astype(np.float32)],
+        {"value_range": (-1, 1), "columns": 2},
+    ),
+    "normalised": (
+        [torch.tensor(NOISE[:, :, 0]).float()],
+        {"mean": [0.1, 0.2, 0.3], "std": 0.7, "columns": 3},
+    ),
     "strips": ([NOISE], {"layout": "b c t h w", "limit": 2}),
     "alpha": ([(255 * NOISE[:, 0]).astype(np.uint8)], {"columns": 2}),
 }

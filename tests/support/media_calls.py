@@ -33,6 +33,7 @@ def log_everything(log, rgb, latents, clips, sound, matrix, labels, mean, bounds
     log.images("ranges", rgb, rgb, value_range=["each", (low, 1)], titles=labels[:2], scale=2)
     log.images("latents", latents, value_range="each", cmap="magma", captions=list(labels))
     log.images("list", list(rgb), value_range=bounds, limit=3, columns=3)
+    log.images("labels", rgb, (20 * rgb[:, 0]).long(), rgb[:, 1] > 0.5, mean=mean, std=1)
     log.images("strips", clips, layout="b t c h w", mean=list(mean), std=0.5)
     log.video("clips", clips, format="gif", value_range="each", captions=labels, titles=["a"])
     log.video("stills", list(latents[:, :1]), format="gif", value_range="each", cmap="gray")
@@ -46,6 +47,7 @@ def log_everything(log, rgb, latents, clips, sound, matrix, labels, mean, bounds
     log.spectrogram("spectrogram", matrix.log(), scale="log")
     log.bars("bars", [*mean, 0.5], x_range=(low, high))
     log.histogram("histogram", latents.permute(3, 2, 1, 0))
+    log.histogram("ragged", [rgb, matrix, mean[:0], mean])
     log.histogram("scalars", list(mean))
     log.table("table", {"prompt": list("abcd"), "label": labels, "score": list(matrix[0])})
 
@@ -84,6 +86,7 @@ def large_calls(device):
         "float64": lambda log: log.images("x", wide.permute(2, 1, 0), value_range="each"),
         "uint16": lambda log: log.images("x", deep, value_range=(0, mean[0])),
         "uint8": lambda log: log.images("x", bytes_),
+        "labels": lambda log: log.images("x", deep[None]),
         "stills": lambda log: log.video("x", stills),
         "audio": lambda log: log.audio("x", sound[0].T, sample_rate=8000, layout="b t", limit=None),
         "heatmap": lambda log: log.heatmap("x", eighths),

@@ -6,6 +6,7 @@ before it is taken from the first.
 """
 
 import contextlib
+import functools
 import queue
 import threading
 import time
@@ -21,13 +22,14 @@ from distlog.job.device.transfer import Download
 from distlog.job.notice import describe
 from distlog.job.threads import start_thread
 from distlog.logger.record.intake import Intake
-from distlog.media.draft import BinCounts, Cells, Draft, Files, Portion, Product, Warn
+from distlog.media.draft import SHORTENED, BinCounts, Cells, Draft, Files, Portion, Product, Warn
 from distlog.media.formats import Array
 from distlog.run.records import Histogram, Table
 
 # The promised 512 MiB, less room for spare buffers and for the item being encoded.
 MOST_WAITING = 384 * 2**20
-_MOST_SPARE, _LEAST_SPARE = 32 * 2**20, 64 * 2**10
+_MOST_SPARE = 32 * 2**20
+_LEAST_SPARE = 64 * 2**10
 _LEAST_DOWNLOAD = 2**20  # smaller pieces are joined, since each copy has a fixed cost
 _OVERHEAD = 1024  # bytes counted for any item
 
@@ -42,12 +44,15 @@ class _Job:
         size: int,
         encode: Callable[[list[list[Array]], Warn], Sequence[Product]],
     ) -> None:
-        self.step, self.key, self.size, self.encode = step, key, size, encode
+        self.step = step
+        self.key = key
+        self.size = size  # in bytes, while it waits
+        self.encode = encode
         self.pieces: list[Iterable[torch.Tensor]] = []
-        self.downloads: dict[int, list[Download]] = {}
+        self.downloads: dict[int, list[Download]] = {}  # by the portion's place in `pieces`
         self.stream: streams.Stream | None = None
-        self.buffers: list[Array] = []
-        self.is_taken = False
+        self.buffers: list[Array] = []  # hold its copies, and become spares when it is encoded
+        self.is_taken = False  # by the encoding thread
 
     def fetch(self) -> bool:
         """Take the pieces off the device, if all have arrived. Safe to repeat."""
@@ -81,7 +86,8 @@ class _Jobs:
             self.entries.remove(entry)
 
     def size(self) -> int:
-        first, last = self.at(0), self.at(-1)
+        first = self.at(0)
+        last = self.at(-1)
         return max(last[0] - first[0], 0) + first[1].size if first and last else 0
 
 
@@ -89,21 +95,23 @@ class MediaQueue:
     """Recording threads submit and collect, and a thread of its own encodes."""
 
     def __init__(self, intake: Intake, timeout: float, deliver: Callable[[Files], None]) -> None:
-        self._intake, self._timeout, self._deliver = intake, timeout, deliver
-        self._in_flight, self._ready = _Jobs(), _Jobs()
-        self._spares: dict[int, Array] = {}
-        self._warned: set[tuple[str, str]] = set()
+        self._intake = intake
+        self._timeout = timeout
+        self._deliver = deliver
+        self._in_flight = _Jobs()  # still leaving a device
+        self._ready = _Jobs()  # waiting to be encoded, or being encoded
+        self._spares: dict[int, Array] = {}  # used buffers by their id, the oldest first
+        self._warned: set[tuple[str, str]] = set()  # keys and topics
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._only_encoder = threading.Lock()  # an interrupted start may be made a second time
-        self._has_thread = self._closed = False
+        self._has_thread = False
+        self._closed = False
 
     def is_encoding(self) -> bool:
         return bool(self._ready.entries)
 
     def submit(self, step: int, key: str, draft: Draft) -> None:
         """Snapshot the item. Waits only while the queue is full."""
-        if draft.warning:
-            self._warn(key, "shape", draft.warning)
         portions = draft.load()
         found = [streams.of(portion.tensors[0]) for portion in portions]
         for stream in found:
@@ -154,13 +162,18 @@ class MediaQueue:
         if not (oldest and oldest[1].stream and oldest[1].stream.is_capturing()):
             self.collect()
 
-    def _warn(self, key: str, topic: str, text: str) -> None:
+    def _warn(self, job: _Job, topic: str, text: str) -> None:
         # The intake would repeat it after a quiet spell, and media is often logged that seldom.
-        if (key, topic) not in self._warned:
-            where = "" if repr(key) in text else f" (its full key is {key!r})"
-            self._intake.warn_once(("media", key, topic), text + where)
-            if len(self._warned) < MAX_KEYS:
-                self._warned.add((key, topic))
+        if (job.key, topic) in self._warned:
+            return
+        if repr(job.key) not in text:
+            text += f" (its full key is {job.key!r})"
+        if topic == SHORTENED:
+            self._intake.alert("media", text, step=job.step, once=(job.key, topic))
+        else:
+            self._intake.warn_once(("media", job.key, topic), text)
+        if len(self._warned) < MAX_KEYS:
+            self._warned.add((job.key, topic))
 
     def _drop(self, job: _Job, cause: str, reason: str) -> None:
         self._intake.count_dropped()
@@ -244,7 +257,7 @@ class MediaQueue:
     def _encode(self, job: _Job) -> None:
         portions = [[tensor.numpy() for tensor in pieces] for pieces in job.pieces]
         job.pieces[:] = [[] for _ in portions]  # so that the encoder can free each once it is used
-        for product in job.encode(portions, lambda topic, text: self._warn(job.key, topic, text)):
+        for product in job.encode(portions, functools.partial(self._warn, job)):
             if isinstance(product, BinCounts):
                 self._intake.put(Histogram(job.step, job.key, *product, time.time()))
             elif isinstance(product, Cells):
@@ -268,12 +281,15 @@ def _later(portion: Portion) -> Iterable[torch.Tensor]:
 
 def _download(stream: streams.Stream, pieces: Iterable[torch.Tensor]) -> list[Download]:
     """Each piece leaves before the next is made."""
-    downloads, held, size = [], [], 0
+    downloads = []
+    held = []
+    size = 0
     for piece in pieces:
         held.append(piece)
         size += piece.nbytes
         del piece
         if size >= _LEAST_DOWNLOAD:
             downloads.append(Download(stream, held))
-            held, size = [], 0
+            held = []
+            size = 0
     return [*downloads, Download(stream, held)] if held else downloads

@@ -101,8 +101,10 @@ def exchange(parts: list[torch.Tensor], sizes: list[int], wire: Wire, dst: int |
     """
     if not wire.is_staged:
         return _exchange_whole(parts, sizes, wire, dst)
-    own, starts = dist.get_rank(wire.group), _starts(sizes)
-    sent, is_receiver = _packed(parts, sizes[own], HOST), dst in (None, own)
+    own = dist.get_rank(wire.group)
+    starts = _starts(sizes)
+    sent = _packed(parts, sizes[own], HOST)
+    is_receiver = dst in (None, own)
     buffer = _empty(sum(sizes) if is_receiver else 0, HOST)
     for low in range(0, sum(sizes), _PIECE):
         # Each round brings one stretch of the result, from the ranks whose bytes lie in it.
@@ -125,8 +127,11 @@ def exchange(parts: list[torch.Tensor], sizes: list[int], wire: Wire, dst: int |
 def _exchange_whole(
     parts: list[torch.Tensor], sizes: list[int], wire: Wire, dst: int | None
 ) -> Received:
-    group, device = wire.group, wire.device
-    own, count, width = dist.get_rank(group), len(sizes), max(sizes)
+    group = wire.group
+    device = wire.device
+    own = dist.get_rank(group)
+    count = len(sizes)
+    width = max(sizes)
     if width == 0:
         return Received(_empty(0, device), _starts(sizes))
     if dst is not None and not wire.is_host:
@@ -135,7 +140,8 @@ def _exchange_whole(
         # Sending straight to each rank takes gloo two thirds of the time that its ring does.
         incoming = sizes if dst in (None, own) else [0] * count
         outgoing = [sizes[own] if dst in (None, rank) else 0 for rank in range(count)]
-        buffer, sent = _empty(sum(incoming), device), _packed(parts, sizes[own], device)
+        buffer = _empty(sum(incoming), device)
+        sent = _packed(parts, sizes[own], device)
         copies = sent.repeat(count) if dst is None else sent
         splits = {"output_split_sizes": incoming, "input_split_sizes": outgoing}
         run(dist.all_to_all_single, buffer, copies, group=group, **splits)
@@ -159,7 +165,8 @@ def _send_in_pairs(parts: list[torch.Tensor], sizes: list[int], wire: Wire, dst:
     """NCCL's all-to-all would connect every pair of ranks, even those with nothing to send."""
     # Empty ranks send too: if this is the group's first call, NCCL needs every rank in it.
     sizes = [size or _WIDEST_DTYPE for size in sizes]
-    own, ranks = dist.get_rank(wire.group), _global_ranks(wire.group)
+    own = dist.get_rank(wire.group)
+    ranks = _global_ranks(wire.group)
     sent = _packed(parts, sizes[own], wire.device)
     buffer = _empty(sum(sizes) if own == dst else 0, wire.device)
     if own == dst:

@@ -238,7 +238,8 @@ def _decode_lists(joined: dict[str, Any], plan: Plan, share: Share) -> None:
             tensors = tensors.to(next(iter(share.accelerators()), streams.active_device()))
         on_device = tensors.split(joint.extents)
     for joint in lists:
-        encoded, items = joined[joint.path].numpy().data, []
+        encoded = joined[joint.path].numpy().data
+        items = []
         for size, own_tensors in zip(joint.extents, on_device, strict=True):
             if size:
                 items += share.codec.decode(encoded[:size], own_tensors)

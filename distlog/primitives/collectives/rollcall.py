@@ -98,14 +98,16 @@ def agree(
         host = 0 if lives_in_rank_zero(store) else None
         _roll_calls[group] = RollCall(store, ranks, dist.get_rank(), group_timeout(group), host)
     roll_call = _roll_calls[group]
-    own_error, seconds = None, None
+    own_error = None
+    seconds = None
     try:
         seconds = None if timeout is None else positive_number("timeout", timeout)
         card = json.dumps([call, None, describe_own()])
         if len(card) > LARGEST_CARD:
             raise ValueError(f"{call}: too many keys for one call; split it")
     except Exception as error:
-        own_error, card = error, json.dumps([call, describe(error), None])
+        own_error = error
+        card = json.dumps([call, describe(error), None])
     kind, content = roll_call.attend(call, card, decide, seconds)
     if kind == "agreed":
         return content

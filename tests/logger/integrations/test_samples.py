@@ -122,6 +122,19 @@ def test_split_is_passed_to_a_hook_that_takes_it_and_plain_data_is_skipped(tmp_p
     assert found == {"val/named": "val", "val/any": "val", "val/forwarding": "none"}
 
 
+def test_label_maps_are_not_given_the_range_of_the_pictures(tmp_path):
+    labels = torch.arange(256).view(4, 8, 8) % 21
+
+    class Segmenter(nn.Module):
+        def log_images(self, batch):
+            return {"labels": labels}
+
+    with quiet(tmp_path) as log:
+        SampleLogger(log, every=1)(Segmenter(), BATCH)
+    [path] = distlog.read(tmp_path).media("train/labels")[0]
+    assert (pixels(path) == pixels(distlog.save_images(tmp_path / "a.png", labels))).all()
+
+
 def test_a_seed_gives_the_same_noise_and_leaves_training_alone(tmp_path):
     class Noise(nn.Module):
         def log_images(self, batch):

@@ -54,7 +54,8 @@ class ItemCodec:
         self._what = ""
 
     def encode(self, items: list[Any], what: str) -> bytearray:
-        self._what, encoded = what, bytearray()
+        self._what = what
+        encoded = bytearray()
         # Strings alone, the usual list, cross as one string, which is quicker in both directions.
         text = None if self._is_careful else joined_strings(items)
         is_text = text is not None and text.count("\0") == len(items) - 1
@@ -135,7 +136,8 @@ class ItemCodec:
     def _lower_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_meta:
             raise ValueError(f"{self._what} holds a tensor on the meta device, which has no values")
-        raw, form = as_bytes(tensor), [dtype_name(tensor.dtype), list(tensor.shape)]
+        raw = as_bytes(tensor)
+        form = [dtype_name(tensor.dtype), list(tensor.shape)]
         if tensor.is_cpu:
             return _tagged(_Tag.TENSOR, [*form, raw.numpy().data])
         self.on_device.append(raw)

@@ -236,11 +236,13 @@ def _read_leaf(path: str, value: Any, dim: int, codec: ItemCodec) -> Leaf:
 def _numeric(original: Any, kind: str, tensor: torch.Tensor, dim: int, what: str) -> Leaf:
     shape = tuple(tensor.shape)
     if not shape:
-        shape, axis = (1,), 0
+        shape = (1,)
+        axis = 0
     elif -len(shape) <= dim < len(shape):
         axis = dim % len(shape)
     elif tensor.numel() == 0:
-        shape, axis = (0,), 0
+        shape = (0,)
+        axis = 0
     else:
         raise ValueError(f"{what} has shape {shape}, which has no dim {dim}; gather it separately")
     if tensor.is_meta:

@@ -101,7 +101,8 @@ def _join(path: str, forms: dict[int, LeafForm], pad: str | None) -> Joint:
     # An empty batch says nothing of shape or dtype, so it takes those of the other ranks.
     telling = {rank: form for rank, form in forms.items() if form.rows or form.kind == "None"}
     model = next(iter(telling.values()), None) or max(forms.values(), key=_detail)
-    leaf, shape = f"gather: {name_leaf(path)}", list(model.shape)
+    leaf = f"gather: {name_leaf(path)}"
+    shape = list(model.shape)
     if kinds := contrast((rank, form.kind) for rank, form in telling.items()):
         raise RankMismatchError(f"{leaf} has type {kinds}; pass the same type on all ranks")
     if dtypes := contrast((rank, form.dtype) for rank, form in telling.items()):
@@ -129,7 +130,8 @@ def _join(path: str, forms: dict[int, LeafForm], pad: str | None) -> Joint:
 
 def _repeat(path: str, form: LeafForm, count: int) -> Joint:
     """`_join`, for ranks that all have the same form."""
-    extents, rows = [_extent(form)] * count, [form.rows] * count
+    extents = [_extent(form)] * count
+    rows = [form.rows] * count
     shape = list(form.shape)
     return Joint(path, form.kind, form.dtype, shape, form.axis, extents, rows, form.on_accelerator)
 
@@ -174,7 +176,8 @@ class Packing:
         self._leaves: list[tuple[Joint, torch.dtype, list[int], list[_View]]] = []
         sizes = [0] * len(self.joints[0].extents)
         for joint in self.joints:
-            dtype, views = _dtype(joint), []
+            dtype = _dtype(joint)
+            views = []
             row = math.prod(_shape(joint, 1)) * dtype.itemsize
             for rank, extent in enumerate(joint.extents[:1] if self._is_even else joint.extents):
                 if extent * row:
@@ -196,7 +199,9 @@ class Packing:
                 continue
             if dtype not in typed:
                 typed[dtype] = buffer.view(dtype)
-            source, axis, itemsize = typed[dtype], joint.axis, dtype.itemsize
+            source = typed[dtype]
+            axis = joint.axis
+            itemsize = dtype.itemsize
             if self._is_even:
                 # One view takes in every rank. A lone leaf along dim 0 then needs no copy at all.
                 _, shape, strides, offset = views[0]
