@@ -275,7 +275,7 @@ def _masked_by_name(value: Any, name: str, level: Suspicion) -> Any:
         return MASK if items and level is Suspicion.SURE and _is_all_masked(items) else items
     if not isinstance(value, dict):
         return value
-    inherited = level if level is Suspicion.SURE else Suspicion.NONE
+    inherited: Suspicion = level if level is Suspicion.SURE else Suspicion.NONE
     if name in ("token", "secret"):  # as sections, these are a tokenizer's or a watermark's
         inherited = Suspicion.UNLESS_WORDS
     masked = {}

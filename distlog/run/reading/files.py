@@ -25,14 +25,14 @@ class Lines:
 
     def __init__(self, directory: Path, name: str) -> None:
         self._path = codec.inside(directory, name).absolute()
-        self._offset = 0
+        self.offset = 0  # in bytes
         self.skipped = 0
 
     def size(self) -> int:
         return self._path.stat().st_size if self._path.is_file() else 0
 
     def has_shrunk(self) -> bool:
-        return self.size() < self._offset
+        return self.size() < self.offset
 
     def read(self, parse: Callable[[dict[str, Any]], T], end: int | None = None) -> Iterator[T]:
         """The new lines, up to the byte `end` or the file's present size."""
@@ -45,13 +45,13 @@ class Lines:
                 self.skipped += bool(line.strip())
             else:
                 yield parsed
-            self._offset += len(line)
+            self.offset += len(line)
 
     def _new_lines(self, end: int) -> Iterator[bytes]:
-        if end <= self._offset:
+        if end <= self.offset:
             return
         with self._path.open("rb") as file:
-            file.seek(self._offset, os.SEEK_SET)
+            file.seek(self.offset, os.SEEK_SET)
             rest = b""
             # A long line doubles the chunk, so that it is not copied again for every MiB.
             while chunk := file.read(min(max(_CHUNK_BYTES, len(rest)), end - file.tell())):

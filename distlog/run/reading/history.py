@@ -78,19 +78,15 @@ class History:
                 steps.setdefault(key, []).extend([own.min().item(), own.max().item()])
         return {key: (min(some), max(some)) for key, some in steps.items()}
 
-    def _first_step(self, attempt: int, key: str) -> float:
-        """Of an attempt whose start is inferred. A key's worst values go with the key."""
-        spans = self._spans[attempt]
-        names = {key, leader(key, self.columns.names())}
-        return min((spans[name][0] for name in names if name in spans), default=math.inf)
-
     def _counting(self, key: str, lines: Ints) -> Mask:
         """Which of the key's lines no other line hides, leaving aside those at the same step."""
         kept = self._before_restarts[lines]
         is_own = self.own[lines]
-        for attempt in self._spans:
-            is_earlier = is_own & (self.heads.attempts[lines] < attempt)
-            kept &= ~is_earlier | (self.heads.steps[lines] < self._first_step(attempt, key))
+        if self._spans:
+            attempts = self.heads.attempts[lines]
+            for attempt in np.unique(attempts).tolist():
+                is_before = self.heads.steps[lines] <= self._last_step(attempt, key)
+                kept &= (attempts != attempt) | is_before
         if not is_own.all() and is_own.any() and is_automatic(key, self.columns.names()):
             kept &= is_own  # an attached process's times and memory are not the job's
         return kept
@@ -104,17 +100,23 @@ class History:
 
     def limit(self, attempt: int, key: str | None = None) -> float:
         """The last of an attempt's steps that no later attempt has trained, or logged, again."""
-        if attempt == ATTACHED:
-            return math.inf
-        limits = [math.inf]
-        for later in self.attempts:
-            if later.attempt <= attempt:
-                continue
-            if later.attempt in self._spans and key is not None:
-                limits.append(self._first_step(later.attempt, key) - 1)
-            elif later in self.trained:
-                limits.append(self.start(later) or -1)
-        return min(limits)
+        if key is not None:
+            return min(self._last_count(attempt), self._last_step(attempt, key))
+        later = (one for one in self.trained if one.attempt > attempt > ATTACHED)
+        return min((self.start(one) or -1 for one in later), default=math.inf)
+
+    def _last_count(self, attempt: int) -> float:
+        """What an attempt logged after this count is hidden by one whose start is known."""
+        later = (one for one in self.trained if one.attempt > attempt > ATTACHED)
+        starts = (one.start_step or -1 for one in later if not one.start_is_inferred)
+        return min(starts, default=math.inf)
+
+    def _last_step(self, attempt: int, key: str) -> float:
+        """Its values of a key after this step are hidden by one whose start is inferred."""
+        names = {key, leader(key, self.columns.names())}  # a key's worst values go with it
+        later = (spans for other, spans in self._spans.items() if other > attempt > ATTACHED)
+        firsts = (spans[name][0] for spans in later for name in names if name in spans)
+        return min(firsts, default=math.inf) - 1
 
     def hides(self, alert: Alert) -> bool:
         """Whether the alert is about a step that a later attempt has done again."""
@@ -207,11 +209,14 @@ class History:
 
     def visible_events(self) -> list[Logged]:
         """All but alerts, in step order. A later attempt's replace those at their key and step."""
-        limit = functools.cache(self.limit)
+        last_count = functools.cache(self._last_count)
+        last_step = functools.cache(self._last_step)
         counted = functools.cache(lambda key: set(self.series(f"{key}/count").steps.tolist()))
         by_place: dict[tuple[str, int], list[int]] = {}
         for number, (attempt, logged_at, event) in enumerate(self.events):
-            if isinstance(event, Item) and logged_at <= limit(attempt, event.key):
+            if not isinstance(event, Item):
+                continue
+            if logged_at <= last_count(attempt) and event.step <= last_step(attempt, event.key):
                 # A distribution's histogram is written again whenever its row is.
                 is_rewritten = isinstance(event, Histogram) and event.step in counted(event.key)
                 others = by_place.setdefault((event.key, event.step), [])

@@ -75,11 +75,14 @@ def test_an_inferred_start_hides_key_by_key(tmp_path):
         alert("spike", 20, "'loss' reached"),
         alert("spike", 40, "'loss' r"),
     ]
+    events += [event("text", 50, key="plan", text="logged ahead", logged_at=0)]
+    events += [event("text", 45, key="plan", text="new", attempt=1)]
     attempts = [attempt(0), attempt(1, start_step=2, start_is_inferred=True)]
     run = read(tmp_path, rows, attempts=attempts, events=events)
     assert run.series("loss") == {10: 10, 20: 20, 30: -30}
     assert run.series("accuracy") == {1: 1, 2: 2, 3: -3}
-    assert (list(run.series("lr")), len(run.events)) == ([10, 20, 30, 40], 1)
+    assert list(run.series("lr")) == [10, 20, 30, 40]
+    assert [one.text for one in run.events] == ["kept", "new"]
     assert run.rows[-1].values == {"lr": 1}
     assert list(map(history_of(run).hides, run.alerts)) == [False, True]
 
