@@ -38,6 +38,8 @@ def table(lines: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[s
         for place in range(len(lines[0]))
     )
     grid = Table.grid(*columns, padding=(0, 2, 0, 0))
+    if width_of(lines) <= screen_width():  # rich is three times as fast with one tall row
+        lines = [["\n".join(column) for column in zip(*lines, strict=True)]]
     for line in lines:
         grid.add_row(*map(Text, line))  # as Text, brackets in a key are not markup
     output = io.StringIO()
