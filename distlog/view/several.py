@@ -234,5 +234,6 @@ def best(entries: Mapping[str, Sequence[Findings]], key: str) -> str | None:
         return None
     sound = (name for name, group in entries.items() if not any(one.divergence for one in group))
     means = {name: spread.mean for name in sound if (spread := spread_of(entries[name], key))}
-    choose = min if better(key) == "lowest" else max
-    return choose(means, key=means.__getitem__, default=None)
+    top = (min if better(key) == "lowest" else max)(means.values(), default=None)
+    leaders = [name for name, mean in means.items() if mean == top]
+    return leaders[0] if len(leaders) == 1 else None

@@ -238,7 +238,7 @@ def _time_spent(found: Findings) -> list[str]:
 def _attempts(found: Findings) -> Iterator[str]:
     history = found.history
     left_out = len(history.attempts) - _MOST_ATTEMPTS
-    yield "attempts" + (f" ({left_out:,} earlier ones are in run.json)" if left_out > 0 else "")
+    yield "attempts" + (f" ({left_out:,} more in run.json)" if left_out > 0 else "")
     for outcome in found.outcomes[-_MOST_ATTEMPTS:]:
         attempt = outcome.attempt
         length = seconds(history.end(attempt) - attempt.started)
@@ -255,7 +255,7 @@ def _alerts(found: Findings, is_brief: bool) -> Iterator[str]:
         return
     most = _MOST_FINDINGS if is_brief else _MOST_ALERTS
     left_out = len(found.alerts) - most
-    yield "alerts" + (f" ({left_out:,} earlier ones are in events.jsonl)" if left_out > 0 else "")
+    yield "alerts" + (f" ({left_out:,} more in events.jsonl)" if left_out > 0 else "")
     causes = [cause.alert for cause in found.outcome.causes]
     for noted in found.alerts[-most:]:
         alert = noted.alert
