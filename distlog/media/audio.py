@@ -13,7 +13,7 @@ from distlog.media.draft import (
     Encoded,
     Portion,
     Warn,
-    as_text,
+    caption_texts,
     checked_labels,
     defer,
     percent,
@@ -83,14 +83,14 @@ def audio_draft(
     def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
         if doubt := next((waves.warning for waves in heard if waves.warning), None):
             warn("shape", doubt)
-        texts = [as_text(label) for label in deferred.read(portions)]
+        texts = caption_texts(deferred.read(portions), what, warn)
         places = np.flatnonzero(np.repeat(is_heard, [waves.shape[0] for waves in batches]))
         encoded = []
         for place, samples in zip(places, read_clips(heard, portions, what, warn), strict=True):
             sound = Sound(samples, rate)
             files = {"flac": encode_flac(sound)} if format == "flac" else {}
             files["wav"] = encode_wav(sound)
-            encoded.append(Encoded("audio", files, tuple(texts[place : place + 1])))
+            encoded.append(Encoded("audio", files, texts[place : place + 1]))
         return encoded
 
     return Draft(load, encode)

@@ -45,6 +45,10 @@ class Layout(NamedTuple):
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
 
     @property
+    def has_pixels(self) -> bool:
+        return all(map(self.size, "chw"))
+
+    @property
     def pattern(self) -> str:
         """The einops pattern to `b t c h w`."""
         return f"{' '.join(self.axes)} -> {' '.join(a if a in self.axes else '1' for a in AXES)}"
@@ -156,13 +160,21 @@ def find_sources(
             )
             size = found.size("b") if found.size("t") else 0
             if count := int(max(min(size, most - total), 0)):
-                sources.append(Source(panel, values, found, count))
+                source = Source(panel, values, found, count)
+                sources += [source] if found.has_pixels else [_dot(panel)] * count
             total += size
         totals[panel] = total
     if len({min(total, most) for total in totals.values()}) > 1:
         sizes = [totals[panel] for panel in range(len(batches))]
         raise ValueError(f"{what}: the batches hold {sizes} samples; pass batches of one size")
     return sources, totals[0], int(min(totals[0], most))
+
+
+def _dot(panel: int) -> Source:
+    """Keeps the place of a picture with no pixels, such as the crop of an empty box."""
+    from PIL import Image
+
+    return Source(panel, [Image.new("RGB", (1, 1))], Layout(("h", "w", "c"), (1, 1, 3)), 1)
 
 
 def _is_whole(value: Any) -> bool:
@@ -265,7 +277,8 @@ def _resolve(
         if not _fits(layout, any_channels):
             advice = f"it fits {_list(fitting)}" if fitting else _advice(table)
             raise ValueError(f"{what}: shape {shape} does not fit layout {given!r}; {advice}")
-    if not (layout.size("h") and layout.size("w") and layout.size("c")):
+    may_be_empty = in_list and not video and layout.size("c")
+    if not (layout.has_pixels or may_be_empty):
         raise ValueError(f"{what}: shape {shape} has no pixels; height and width must be positive")
     return layout
 

@@ -11,6 +11,7 @@ from matplotlib.font_manager import FontProperties
 
 from distlog.job.forks import no_fork
 from distlog.media import lettering
+from distlog.media.draft import cut
 from distlog.media.formats import Array, encode_png
 
 SILENCE = -300.0  # dB
@@ -92,7 +93,7 @@ def _ticks(labels: Sequence[str]) -> dict[int, str]:
     for place in range(0, len(labels), math.ceil(len(labels) / _MOST_TICKS) or 1):
         # A token such as a line break is shown by its escape.
         text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in labels[place])
-        ticks[place] = text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+        ticks[place] = cut(text, _LONGEST_LABEL)
     return ticks
 
 

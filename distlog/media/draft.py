@@ -15,6 +15,8 @@ import torch
 from distlog.media.formats import Array
 from distlog.media.tensors import copied, is_on_device, joined, storable, view_of
 
+MOST_CHARACTERS = 2**20  # in one text, one table, or one item's captions
+SHORTEST_CUT = 256  # no cell or caption is cut to fewer characters
 SHORTENED = "shortened"  # the one topic that is an alert, since some of the data is lost
 
 Labels: TypeAlias = Collection[Any] | torch.Tensor | None
@@ -74,6 +76,10 @@ class Draft(NamedTuple):
 
     load: Callable[[], list[Portion]]
     encode: Callable[[list[list[Array]], Warn], Sequence[Product]]
+
+
+def cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
 def percent(share: float) -> str:
@@ -159,6 +165,14 @@ def checked_labels(given: Any, name: str, what: str, total: int, shown: int, of:
 def _has_tensor(label: object) -> bool:
     items = label if isinstance(label, list | tuple) else [label]
     return any(isinstance(item, torch.Tensor) for item in items)
+
+
+def caption_texts(labels: Sequence[object], what: str, warn: Warn) -> tuple[str, ...]:
+    texts = list(map(as_text, labels))
+    longest = max(MOST_CHARACTERS // max(len(texts), 1), SHORTEST_CUT)
+    if any(len(text) > longest for text in texts):
+        warn(SHORTENED, f"{what}: captions were shortened to {longest:,} characters")
+    return tuple(cut(text, longest) for text in texts)
 
 
 def as_text(label: object) -> str:

@@ -18,6 +18,7 @@ from distlog.media.draft import (
     Portion,
     Warn,
     as_text,
+    caption_texts,
     checked_labels,
     defer,
     percent,
@@ -176,7 +177,7 @@ def _draft(
         shapes = [shape for _, shape in places]
         missing, clamped = np.average(shares, 0, list(map(math.prod, shapes)))
         _report(what, missing, clamped, any(map(any, known)), warn)
-        texts = tuple(map(as_text, captions))
+        texts = caption_texts(captions, what, warn)
         style = Style(
             columns=columns,
             strips=strips,

@@ -13,13 +13,21 @@ import numpy as np
 import torch
 
 from distlog.job.checks import check_nesting, plain_text
-from distlog.media.draft import SHORTENED, Cells, Draft, Warn, as_text, defer
+from distlog.media.draft import (
+    MOST_CHARACTERS,
+    SHORTENED,
+    SHORTEST_CUT,
+    Cells,
+    Draft,
+    Warn,
+    as_text,
+    cut,
+    defer,
+)
 from distlog.media.formats import Array
 
-MOST_COLUMNS = 100
-MOST_CELLS = 100_000
-MOST_CHARACTERS = 2**20
-_SHORTEST_CUT = 256  # rows are left out before cells are cut to fewer characters than this
+_MOST_COLUMNS = 100
+_MOST_CELLS = 100_000
 _CELL_TYPES = (
     str,
     numbers.Real,
@@ -38,7 +46,7 @@ def shortened_text(what: str, text: str, warn: Warn) -> str:
         warn(
             SHORTENED, f"{what} was shortened from {len(text):,} to {MOST_CHARACTERS:,} characters"
         )
-    return as_text(_cut(text, MOST_CHARACTERS))
+    return as_text(cut(text, MOST_CHARACTERS))
 
 
 def table_draft(what: str, columns: Any) -> Draft | None:
@@ -52,8 +60,8 @@ def table_draft(what: str, columns: Any) -> Draft | None:
     rows = max(lengths.values(), default=0)
     if not rows:
         return None
-    names = list(given)[:MOST_COLUMNS]
-    most = MOST_CELLS // len(names)
+    names = list(given)[:_MOST_COLUMNS]
+    most = _MOST_CELLS // len(names)
     cells = [_first_cells(given[name], most, f"{what}: column {name!r}") for name in names]
     deferred, portions = defer(cells, what)
 
@@ -65,11 +73,14 @@ def table_draft(what: str, columns: Any) -> Draft | None:
             losses.append(f"the first {len(names)} of {len(lengths):,} columns")
         if kept_rows < rows:
             losses.append(f"the first {kept_rows:,} of {rows:,} rows")
-        if longest is not None:
+        if any(isinstance(c, str) and len(c) > longest for one in whole for c in one[:kept_rows]):
             losses.append(f"{longest:,} characters in a cell")
         if losses:
             warn(SHORTENED, f"{what} was shortened to {' and '.join(losses)}")
-        kept = (tuple(_cut(cell, longest) for cell in column[:kept_rows]) for column in whole)
+        kept = (
+            tuple(cut(c, longest) if isinstance(c, str) else c for c in column[:kept_rows])
+            for column in whole
+        )
         return [Cells(dict(zip(map(as_text, names), kept, strict=True)))]
 
     return Draft(portions.copy, encode)
@@ -129,21 +140,15 @@ def _final(cell: Any) -> Any:
     return as_text(cell) if isinstance(cell, str) else cell
 
 
-def _what_fits(columns: list[list[Any]]) -> tuple[int, int | None]:
-    """How many rows to keep, and the length to which their longest cells are cut, if they are."""
+def _what_fits(columns: list[list[Any]]) -> tuple[int, int]:
+    """How many rows to keep, and the length to which their longest cells are cut."""
     sizes = np.array([[len(c) if isinstance(c, str) else 0 for c in column] for column in columns])
-    least_room = sizes.clip(max=_SHORTEST_CUT).sum(0).cumsum()
+    least_room = sizes.clip(max=SHORTEST_CUT).sum(0).cumsum()
     rows = int(np.searchsorted(least_room, MOST_CHARACTERS, side="right"))
     sizes = sizes[:, :rows]
     if sizes.sum() <= MOST_CHARACTERS:
-        return rows, None
+        return rows, MOST_CHARACTERS
     too_long = bisect.bisect(
         range(MOST_CHARACTERS + 1), MOST_CHARACTERS, key=lambda n: sizes.clip(max=n).sum()
     )
     return rows, too_long - 1
-
-
-def _cut(cell: Any, longest: int | None) -> Any:
-    if longest is None or not isinstance(cell, str) or len(cell) <= longest:
-        return cell
-    return cell[: longest - 1] + "…"

@@ -292,6 +292,12 @@ def test_a_measured_range_with_no_width_does_not_raise(shown, odd):
         assert shown(image, value_range=bounds)[1:].max() == 0
 
 
+def test_an_empty_crop_keeps_its_place(shown):
+    image = torch.ones(3, 8, 8)
+    row = shown([image, image[:, :0], image / 5], mean=[0, 0, 0], std=1)[0, :, 0]
+    assert row[[0, 10, 13]].tolist() == [255, 0, 51]
+
+
 def test_an_enlargement_that_grows_too_large_is_lowered(shown, monkeypatch):
     monkeypatch.setattr(pictures, "_MOST_ENLARGED", 1000)
     with pytest.warns(UserWarning, match="was enlarged 3 times"):

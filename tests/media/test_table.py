@@ -80,15 +80,18 @@ def test_too_much_is_shortened_with_one_alert_for_each_key(tmp_path, request, on
         log.table("wide", {str(name): [{"n": torch.tensor(name)}] for name in range(101)})
         log.table("both", {"a": ["z" * 300] * 5000})
         log.table("fits", {"a": ["z" * 2**19] * 2})
+        log.images("captioned", torch.ones(2, 1, 8, 8), captions=["a", "b" * 2**20])
         finish()
     found = {event.key: event for event in distlog.read(tmp_path).events if hasattr(event, "key")}
     long = found["long"].columns
     assert long["text"] == ("short", *["x" * 8255 + "…"] * 127)
     assert long["reward"] == tuple(range(128))
     assert found["story"].text == "y" * (2**20 - 1) + "…"
+    assert found["captioned"].captions == ("a", "b" * (2**19 - 1) + "…")
     assert found["tall"].columns == {"a": tuple(range(100_000))}
     assert found["wide"].columns == {str(name): (f'{{"n": {name}}}',) for name in range(100)}
     assert sorted(alert.message for alert in alerts(tmp_path, "media")) == [
+        "images 'captioned': captions were shortened to 524,288 characters",
         "table 'both' was shortened to the first 4,096 of 5,000 rows and 256 characters in a cell",
         "table 'long' was shortened to 8,256 characters in a cell",
         "table 'tall' was shortened to the first 100,000 of 1,000,000,000 rows",

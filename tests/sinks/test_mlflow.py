@@ -80,7 +80,7 @@ def test_media(tmp_path, store):
     with quiet(tmp_path, sinks=store.sink(), timeout=120) as log:
         for key in ("val/grey", "a:样本", "../x", "k" * 300):
             log.images(key, torch.full((3, 8, 8), 0.5), step=7)
-        log.video("clip", torch.rand(3, 3, 8, 8), format="gif", captions=["<b>猫"])
+        log.video("clip", torch.rand(2, 3, 8, 8), format="gif", captions=["<b>猫"])
         log.audio("sound", torch.zeros(800), sample_rate=8000)
     files = store.runs()[0].files
     images = [path for name, path in files.items() if name.endswith(".png")]
