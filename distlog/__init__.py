@@ -24,6 +24,7 @@ __all__ = [
     "StreamingMeans",
     "Timer",
     "__version__",
+    "attach",
     "evaluating",
     "gather",
     "grad_stats",

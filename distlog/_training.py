@@ -8,6 +8,7 @@ from distlog.job.ranks import rank as rank
 from distlog.job.ranks import rank_zero_only as rank_zero_only
 from distlog.job.ranks import rank_zero_print as rank_zero_print
 from distlog.job.ranks import world_size as world_size
+from distlog.logger.attach import attach as attach
 from distlog.logger.fabric import FabricLogger as FabricLogger
 from distlog.logger.logger import Logger as Logger
 from distlog.logger.samples import SampleLogger as SampleLogger
