@@ -42,10 +42,12 @@ class AttachedRecords:
         for folder in self._sources.keys() - known:
             source = self._sources[folder]
             source.metrics.offset, source.events.offset = self._saved.get(folder, (0, 0))
+        records: list[Record] = []
         for source in self._sources.values():
-            yield from (row for row in source.metrics.read(_parse_row) if row.values)
+            records += (row for row in source.metrics.read(_parse_row) if row.values)
             events = (logged.event for logged in source.new_events())
-            yield from (event for event in events if not isinstance(event, Alert))
+            records += (event for event in events if not isinstance(event, Alert))
+        yield from sorted(records, key=lambda record: record.time)  # since the later value counts
         sources = self._sources.items()
         offsets = {folder: (one.metrics.offset, one.events.offset) for folder, one in sources}
         if offsets != self._saved:
