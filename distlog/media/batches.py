@@ -36,7 +36,7 @@ _TURNS = {  # Pillow's name for what each orientation asks of a viewer
 }
 
 
-class Layout(NamedTuple):
+class AxisOrder(NamedTuple):
     axes: tuple[str, ...]
     shape: tuple[int, ...]
     warning: str | None = None
@@ -54,12 +54,12 @@ class Layout(NamedTuple):
         return f"{' '.join(self.axes)} -> {' '.join(a if a in self.axes else '1' for a in AXES)}"
 
 
-class Source(NamedTuple):
+class PictureSource(NamedTuple):
     """The first `shown` samples of one value in the `panel`th batch, or the stills of one clip."""
 
     panel: int
     values: Sequence[Any]
-    layout: Layout
+    layout: AxisOrder
     shown: int
 
     @property
@@ -123,14 +123,14 @@ def find_sources(
     are_maps: Sequence[bool],
     video: bool,
     any_channels: bool,
-) -> tuple[list[Source], int, int]:
+) -> tuple[list[PictureSource], int, int]:
     """What to show, the size of the batches, and how many samples of each are shown.
 
     Three axes are one picture in colour, or a batch with no channel axis. They are a batch if
     `are_maps` says so, or if that gives the size of the batch beside them.
     """
 
-    def layout_of(value: Any, given: str | None, in_list: bool, is_still: bool) -> Layout:
+    def layout_of(value: Any, given: str | None, in_list: bool, is_still: bool) -> AxisOrder:
         if is_pil(value):
             shape = (value.height, value.width, len(_pil_mode(value)))
             return _resolve(shape, "h w c", what, video=False)
@@ -140,7 +140,7 @@ def find_sources(
 
     most = math.inf if limit is None else whole_number(f"{what}: limit", limit, 1)
     is_unclear = [not video and getattr(batch, "ndim", None) == 3 for batch in batches]
-    sources: list[Source] = []
+    sources: list[PictureSource] = []
     totals: dict[int, int] = {}
     for panel in sorted(range(len(batches)), key=lambda p: (is_unclear[p], not are_maps[p])):
         batch = batches[panel]
@@ -160,7 +160,7 @@ def find_sources(
             )
             size = found.size("b") if found.size("t") else 0
             if count := int(max(min(size, most - total), 0)):
-                source = Source(panel, values, found, count)
+                source = PictureSource(panel, values, found, count)
                 sources += [source] if found.has_pixels else [_dot(panel)] * count
             total += size
         totals[panel] = total
@@ -170,11 +170,13 @@ def find_sources(
     return sources, totals[0], int(min(totals[0], most))
 
 
-def _dot(panel: int) -> Source:
+def _dot(panel: int) -> PictureSource:
     """Keeps the place of a picture with no pixels, such as the crop of an empty box."""
     from PIL import Image
 
-    return Source(panel, [Image.new("RGB", (1, 1))], Layout(("h", "w", "c"), (1, 1, 3)), 1)
+    return PictureSource(
+        panel, [Image.new("RGB", (1, 1))], AxisOrder(("h", "w", "c"), (1, 1, 3)), 1
+    )
 
 
 def _is_whole(value: Any) -> bool:
@@ -193,7 +195,7 @@ def _is_still(item: Any, layout: str | None, what: str) -> bool:
     )
 
 
-def _shared(stills: Sequence[Any], layouts: list[Layout], what: str) -> Layout:
+def _shared(stills: Sequence[Any], layouts: list[AxisOrder], what: str) -> AxisOrder:
     if len(set(layouts)) > 1:
         shapes = sorted({layout.shape for layout in layouts})
         raise ValueError(f"{what}: the frames have shapes {shapes}; pass frames of one shape")
@@ -243,14 +245,14 @@ def _resolve(
     video: bool,
     in_list: bool = False,
     any_channels: bool = False,
-) -> Layout:
+) -> AxisOrder:
     """The given layout, checked against `shape`, or else the one that fits it.
 
     >>> _resolve((8, 32, 32, 3), None, "images", video=False).axes
     ('b', 'h', 'w', 'c')
     """
     table = _VIDEOS if video else _IMAGES
-    candidates = [Layout(tuple(text.split()), shape) for text in table.get(len(shape), [])]
+    candidates = [AxisOrder(tuple(text.split()), shape) for text in table.get(len(shape), [])]
     if any_channels and all("c" in c.axes for c in candidates):
         # There are fewer channels than rows and columns, as a rule.
         likely = [c for c in candidates if c.size("c") < max(min(c.size("h"), c.size("w")), 2)]
@@ -271,9 +273,9 @@ def _resolve(
         strips = "" if video else ", or layout='b t c h w' for strips of frames"
         raise ValueError(f"{what}: shape {shape} fits no layout; {_advice(table)}{strips}")
     else:
-        layout = Layout(_parse(given, what, video), shape)
+        layout = AxisOrder(_parse(given, what, video), shape)
         if in_list and "b" in layout.axes and len(layout.axes) == len(shape) + 1:
-            layout = Layout(tuple(axis for axis in layout.axes if axis != "b"), shape)
+            layout = AxisOrder(tuple(axis for axis in layout.axes if axis != "b"), shape)
         if not _fits(layout, any_channels):
             advice = f"it fits {_list(fitting)}" if fitting else _advice(table)
             raise ValueError(f"{what}: shape {shape} does not fit layout {given!r}; {advice}")
@@ -283,12 +285,12 @@ def _resolve(
     return layout
 
 
-def _longer_axes(layout: Layout) -> tuple[str, ...]:
+def _longer_axes(layout: AxisOrder) -> tuple[str, ...]:
     """Layouts that differ only in their axes of size 1 show the same."""
     return tuple(axis for axis in layout.axes if layout.size(axis) != 1)
 
 
-def _usual(candidates: list[Layout]) -> list[Layout]:
+def _usual(candidates: list[AxisOrder]) -> list[AxisOrder]:
     return (
         [c for c in candidates if "c" in c.axes and c.size("c") in (1, 3)]
         or [c for c in candidates if "c" in c.axes and c.size("c") == 4]
@@ -310,7 +312,7 @@ def _parse(given: str, what: str, video: bool = False) -> tuple[str, ...]:
     return axes
 
 
-def _fits(layout: Layout, any_channels: bool) -> bool:
+def _fits(layout: AxisOrder, any_channels: bool) -> bool:
     if len(layout.axes) != len(layout.shape):
         return False
     if not (any_channels or layout.size("c") in CHANNELS):
@@ -318,7 +320,7 @@ def _fits(layout: Layout, any_channels: bool) -> bool:
     return all(n == 1 for axis, n in zip(layout.axes, layout.shape, strict=True) if axis == "1")
 
 
-def _list(layouts: list[Layout]) -> str:
+def _list(layouts: list[AxisOrder]) -> str:
     return " or ".join(repr(" ".join(layout.axes)) for layout in layouts)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from distlog.job.checks import is_installed, positive_number, require, whole_number
 from distlog.media.audio import checked_rate, find_waves, read_clips
-from distlog.media.batches import Source, find_sources, holds_classes, is_pil
+from distlog.media.batches import PictureSource, find_sources, holds_classes, is_pil
 from distlog.media.draft import (
     SHORTENED,
     Draft,
@@ -220,7 +220,7 @@ def _scale_that_fits(scale: int, shapes: Sequence[tuple[int, ...]], what: str, w
     return min(scale, most)
 
 
-def _portion(source: Source, given: Range, is_labels: bool, what: str) -> Portion:
+def _portion(source: PictureSource, given: Range, is_labels: bool, what: str) -> Portion:
     tensors = source.tensors(what)
     size = math.prod(source.shape)
     if is_labels and "c" not in source.layout.axes:
@@ -245,7 +245,7 @@ def _pixels(
     return joined(pieces, shape), shares
 
 
-def _doubt(sources: Sequence[Source], has_cmap: bool) -> str | None:
+def _doubt(sources: Sequence[PictureSource], has_cmap: bool) -> str | None:
     for source in sources:
         if source.layout.size("c") == 4 and source.is_float and not has_cmap:
             return (
