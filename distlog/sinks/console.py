@@ -1,35 +1,37 @@
-"""The console sink."""
+"""The console sink, and its plain lines for a log file. terminal.py has its look on a terminal."""
 
-import dataclasses
-import functools
-import operator
+import contextlib
+import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, TextIO, cast
+from typing import Protocol, TextIO, cast
 
+from distlog.job.naming import name_ranks
 from distlog.job.notice import emit
+from distlog.job.threads import start_thread
 from distlog.run.records import Alert, Message, Record, Row, RunInfo, Table, Text
+from distlog.sinks.ending import ENDINGS, Ending, summary
 from distlog.sinks.formatting import cell, clock, number, one_line, printable
-from distlog.sinks.selection import matching, overview
+from distlog.sinks.selection import Reading, reading
 
-if TYPE_CHECKING:
-    from distlog.sinks.terminal import Terminal
-
-_AUTOMATIC = ("memory/", "rate/", "system/", "time/", "total/")
-_MOST_KEYS, _MOST_TEXT = 50, 2_000
-_MOST_TABLE_ROWS, _MOST_TABLE_COLUMNS, _WIDEST_CELL = 3, 6, 24
+_TICK = 0.5
+_MOST_TEXT = 2_000
+_MOST_TABLE_ROWS = 3
+_MOST_TABLE_COLUMNS = 6
+_WIDEST_CELL = 24
 
 
 class Console:
     """Prints to `stream`, by default stdout.
 
-    A terminal gets a live progress bar and metrics grouped by prefix. Anything else gets plain
-    timestamped lines, one for each row. The root logger is left alone.
+    A terminal gets a live progress bar, and anything else gets plain timestamped lines. Rows that
+    come faster than anyone reads give way to the latest. The root logger is left alone.
 
-    `keys` is one glob or several, such as `["*loss", "lr"]`, of the keys to print from each row.
-    By default a row of more than 50 keys leaves out its largest groups, and says so.
+    A row shows the caller's keys, then the step time, rates and memory. `keys` is one glob or
+    several, such as `["*loss", "time/*"]`, of the keys to print instead.
     """
 
     shows_alerts = True
@@ -44,114 +46,163 @@ class Console:
             if not all(isinstance(glob, str) for glob in self._globs):
                 raise TypeError(f"sinks.Console: keys is {keys!r}; pass globs, such as ['*loss']")
         self._stream = stream
-        self._info: RunInfo | None = None
-        self._terminal: Terminal | None = None
         self._previewed: set[tuple[float, str]] = set()
 
-    @property
-    def _target(self) -> TextIO:
-        return self._stream or sys.stdout
+    def preview(self, message: Message) -> None:
+        """Show a message before the sink is open, and not again afterwards."""
+        _print_line(self._stream, message.time, printable(_message(message)))
+        self._previewed.add((message.time, message.text))
 
     def open(self, info: RunInfo) -> None:
         self._info = info
-        isatty = getattr(self._target, "isatty", None)
-        if isatty and isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
-            from distlog.sinks.terminal import Terminal
-
-            self._terminal = Terminal(self._target, info)
+        self._opened = time.monotonic()
+        self._ending = Ending()
+        self._display = _display_for(self._stream, info)
+        # The latest row for each set of keys that has not been shown, the oldest first.
+        self._waiting: dict[tuple[str, ...], Row] = {}
+        self._rows_shown_at = -math.inf
+        self._lock = threading.Lock()  # keeps the sink's thread and the ticker apart
+        self._closing = threading.Event()
+        ranks = f"{info.world_size:,} rank{'s' * (info.world_size > 1)}"
+        attempt = f", attempt {info.attempt}" if info.attempt else ""
+        self._say(time.time(), f"logging to {info.directory} from {ranks}{attempt}")
+        self._ticker = start_thread("console", self._tick)
 
     def write(self, record: Record) -> None:
-        if isinstance(record, Row):
-            self._show_row(record)
-        elif isinstance(record, Message):
-            if (record.time, record.text) not in self._previewed:
-                mark = "" if record.level == "info" else f"{record.level.upper()} "
-                mark += f"[rank {record.rank}] " if mark else ""
-                self._print(record.time, mark + record.text, record.level)
-        elif isinstance(record, Alert):
-            # Python prints a crash's traceback itself.
-            text = record.message.partition("\n")[0] if record.kind == "crash" else record.message
-            self._print(record.time, f"ALERT {record.kind}: {text}", "error")
-        elif isinstance(record, Text):
-            cut = record.text[:_MOST_TEXT] + (" [...]" if len(record.text) > _MOST_TEXT else "")
-            self._print(record.time, f"step {record.step} {record.key}: {cut}", "info")
-        elif isinstance(record, Table):
-            self._print(record.time, _short_table(record), "info")
+        self._ending.note(record)
+        with self._lock:
+            if isinstance(record, Row):
+                keys = tuple(record.values)
+                self._waiting.pop(keys, None)
+                self._waiting[keys] = record
+                self._show_rows_if_due()
+            elif isinstance(record, Message):
+                if (record.time, record.text) not in self._previewed:
+                    self._say(record.time, _message(record), record.level)
+            elif isinstance(record, Alert):
+                self._show_rows()  # they led up to it
+                # Python prints a crash's traceback itself.
+                text = summary(record) if record.kind == "crash" else record.message
+                level = "warning" if record.kind == "returned" else "error"
+                self._say(record.time, f"ALERT {record.kind}: {text}", level)
+            elif isinstance(record, Text):
+                cut = record.text[:_MOST_TEXT] + " [...]" * (len(record.text) > _MOST_TEXT)
+                self._say(record.time, f"step {record.step} {record.key}: {cut}")
+            elif isinstance(record, Table):
+                self._say(record.time, _short_table(record))
 
     def close(self) -> None:
-        terminal, self._terminal = self._terminal, None
-        if terminal:
-            terminal.close()
-
-    def preview(self, message: Message) -> None:
-        """Show a message before the Logger has started, and not again afterwards."""
-        self.write(message)
-        self._previewed.add((message.time, message.text))
-
-    def _show_row(self, row: Row) -> None:
-        keys, rest = _choose(tuple(row.values), row.phase, self._globs)
-        if not keys and not rest:
-            return
-        note = f"({rest}; see Console(keys=))" if rest else ""
-        if self._terminal:
-            shown = {key: row.values[key] for key in keys}
-            self._terminal.show_row(dataclasses.replace(row, values=shown), note)
+        self._closing.set()
+        self._ticker.join()
+        self._show_rows()
+        elapsed = clock(time.monotonic() - self._opened)
+        if cause := self._ending.cause:
+            text = f"{ENDINGS[cause.kind]} at step {cause.step} after {elapsed}: {summary(cause)}"
         else:
-            self._print_line(row.time, f"{self._row_line(row, keys)} {printable(note)}".rstrip())
+            text = f"finished at step {self._info.progress().step} after {elapsed}"
+        self._display.close(printable(text), "error" if cause else "info")
 
-    def _row_line(self, row: Row, keys: tuple[str, ...]) -> str:
-        assert self._info is not None
+    def _say(self, when: float, text: str, level: str = "info") -> None:
+        self._display.show_text(when, printable(text), level)
+
+    def _tick(self) -> None:
+        with contextlib.suppress(OSError, ValueError):  # the sink's own thread reports these
+            while not self._closing.wait(_TICK):
+                with self._lock:
+                    self._show_rows_if_due()
+                    self._display.refresh()
+
+    def _show_rows_if_due(self) -> None:
+        if time.monotonic() >= self._rows_shown_at + self._display.seconds_between_rows:
+            self._show_rows()
+
+    def _show_rows(self) -> None:
+        rows = list(self._waiting.values())
+        self._waiting.clear()
+        for row in rows:
+            if any(shown := reading(row, self._globs)):
+                self._rows_shown_at = time.monotonic()
+                if row.missing:
+                    shown.standouts.insert(0, f"without {name_ranks(row.missing)}")
+                self._display.show_row(row, shown)
+
+
+class _Display(Protocol):
+    """A terminal or a log file."""
+
+    seconds_between_rows: float
+
+    def show_row(self, row: Row, shown: Reading) -> None: ...
+    def show_text(self, when: float, text: str, level: str) -> None: ...
+    def refresh(self) -> None: ...
+    def close(self, last_line: str, level: str) -> None: ...
+
+
+class _LogFile:
+    seconds_between_rows = 1.0
+
+    def __init__(self, stream: TextIO | None, info: RunInfo) -> None:
+        self._stream = stream
+        self._info = info
+
+    def show_row(self, row: Row, shown: Reading) -> None:
         head = f"step {row.step}"
         if self._info.total_steps:
             head += f"/{self._info.total_steps}"
             if (left := self._info.progress().seconds_left) is not None:
                 head += f" eta {clock(left)}"
-        numbers = " ".join([number(row.values[key]) for key in keys]).replace(",", "").split()
-        return f"{head} | {' '.join(map(operator.add, _labels(keys), numbers))}"
+        pairs = [f"{one_line(k)}={number(v).replace(',', '')}" for k, v in shown.values.items()]
+        if shown.left_out:
+            pairs.append(f"({shown.left_out}; see Console(keys=))")
+        parts = head, " ".join(pairs), ", ".join(shown.speed), ", ".join(shown.standouts)
+        _print_line(self._stream, row.time, " | ".join(filter(None, parts)))
 
-    def _print(self, when: float, text: str, level: str) -> None:
-        if self._terminal:
-            self._terminal.show_text(printable(text), level)
-        else:
-            self._print_line(when, printable(text))
+    def show_text(self, when: float, text: str, level: str) -> None:
+        _print_line(self._stream, when, text)
 
-    def _print_line(self, when: float, text: str) -> None:
-        stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
-        emit(self._target, f"{stamp} {text}\n")
+    def refresh(self) -> None:
+        pass
 
-
-@functools.lru_cache(maxsize=16)  # row after row has the same keys
-def _choose(
-    keys: tuple[str, ...], phase: str | None, globs: tuple[str, ...] | None
-) -> tuple[tuple[str, ...], str]:
-    """The caller's keys come first, and of them those without a prefix, as the loss is."""
-    prefix = f"{phase}/" if phase else ""
-    if globs is None:
-        chosen, rest = overview(set(keys), _MOST_KEYS, prefix)
-    else:
-        chosen, rest = matching(set(keys), globs), ""
-
-    def place(key: str) -> tuple[bool, bool]:
-        return key.removeprefix(prefix).startswith(_AUTOMATIC), "/" in key.removeprefix(prefix)
-
-    return tuple(sorted(chosen, key=place)), rest
+    def close(self, last_line: str, level: str) -> None:
+        _print_line(self._stream, time.time(), last_line)
 
 
-@functools.lru_cache(maxsize=16)
-def _labels(keys: tuple[str, ...]) -> list[str]:
-    return [f"{one_line(key)}=" for key in keys]
+def _display_for(stream: TextIO | None, info: RunInfo) -> _Display:
+    isatty = getattr(stream or sys.stdout, "isatty", None)
+    if isatty and isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+        from distlog.sinks.terminal import Terminal  # importing rich takes a while
+
+        return Terminal(stream or sys.stdout, info)
+    return _LogFile(stream, info)
+
+
+def _print_line(stream: TextIO | None, when: float, text: str) -> None:
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
+    emit(stream or sys.stdout, f"{stamp} {text}\n")
+
+
+def _message(message: Message) -> str:
+    if message.level == "info":
+        return message.text
+    return f"{message.level.upper()} [rank {message.rank}] {message.text}"
 
 
 def _short_table(table: Table) -> str:
     """The table's size, and its top left corner."""
+    import rich.console
+    import rich.table
+
     height = len(next(iter(table.columns.values()), ()))
-    columns = []
-    for name, cells in list(table.columns.items())[:_MOST_TABLE_COLUMNS]:
-        texts = [_short_cell(value) for value in (name, *cells[:_MOST_TABLE_ROWS])]
-        columns.append([text.ljust(max(map(len, texts))) for text in texts])
     size = f"a table of {height:,} row(s) and {len(table.columns):,} column(s)"
-    lines = ("  " + "  ".join(texts).rstrip() for texts in zip(*columns, strict=True))
-    return "\n".join([f"step {table.step} {one_line(table.key)}: {size}", *lines])
+    corner = [(name, *cells[:_MOST_TABLE_ROWS]) for name, cells in table.columns.items()]
+    grid = rich.table.Table.grid(padding=(0, 2))
+    for cells in zip(*corner[:_MOST_TABLE_COLUMNS], strict=True):
+        grid.add_row(*map(_short_cell, cells))
+    plain = rich.console.Console(width=1000, markup=False, emoji=False)
+    lines = ["  " + "".join(part.text for part in line) for line in plain.render_lines(grid)]
+    return "\n".join(
+        [f"step {table.step} {one_line(table.key)}: {size}", *map(str.rstrip, lines)]
+    ).rstrip()
 
 
 def _short_cell(value: str | float | None) -> str:

@@ -8,19 +8,28 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from distlog.job.checks import require
+from distlog.job.naming import name_ranks
 from distlog.job.notice import notice
 from distlog.run import secrets
+from distlog.run.keys import is_watch_detail
 from distlog.run.records import Alert, Message, Record, Row, RunInfo
 from distlog.sinks.background import mute_on_own_threads
-from distlog.sinks.ending import Ending
+from distlog.sinks.ending import ENDINGS, Ending
 from distlog.sinks.formatting import number, printable
-from distlog.sinks.selection import overview, watch_details
+from distlog.sinks.selection import overview, own_keys
 
-NON_FINITE_ROWS = 10
+_NON_FINITE_ROWS = 10
 _MOST_KEYS = 20
-_ENDINGS = {"lost": "lost a rank", "crash": "crashed", "signal": "was stopped"}
-_TROUBLE = {"stall": "has stalled", "spike": "has a spike", "hardware": "has a hardware fault"}
-_AUTOMATIC = re.compile(r"(^|/)(time|memory|system|grad_norm|grad_ratio)/")
+_TROUBLE = {
+    "stall": "has stalled",
+    "spike": "has a spike",
+    "hardware": "has a hardware fault",
+    "drift": "has replicas that differ",
+    "lost": ENDINGS["lost"],
+    "returned": "has a lost rank back",
+}
+# A loss scaler overflows gradients on purpose.
+_GRADIENT = re.compile(r"(?<![a-z])grad(ient)?s?(?![a-z])|gradnorm")
 
 
 class Notify:
@@ -45,10 +54,10 @@ class Notify:
 
         self._info = info
         self._limit = RateLimit(3, 600, time.monotonic)
-        self._streaks: dict[str, tuple[int, int]] = {}  # how many rows, and the last one's step
-        self._latest: dict[str, float] = {}
-        self._ending = Ending(info.attempt)
-        self._failing = False
+        self._streaks: dict[str, tuple[int, int]] = {}  # non-finite rows, and the last one's step
+        self._latest: dict[str, Row] = {}  # for each key, its row at the highest step
+        self._ending = Ending()
+        self._is_failing = False
         # Apprise logs its URLs and requests, and the root logger may lead to a file.
         mute_on_own_threads("apprise")
         self._apprise: Any = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
@@ -61,44 +70,45 @@ class Notify:
         )
 
     def write(self, record: Record) -> None:
-        is_cause = self._ending.note(record)
+        cause_before = self._ending.cause
+        self._ending.note(record)
         if isinstance(record, Row):
             self._watch(record)
         elif isinstance(record, Message) and record.level == "critical":
             self._trouble("has a critical message", f"Rank {record.rank}: {record.text}")
         elif isinstance(record, Alert) and record.kind in _TROUBLE:
             self._trouble(_TROUBLE[record.kind], record.message)
-        elif isinstance(record, Alert) and is_cause:
-            self._trouble(_ENDINGS[record.kind], record.message)
+        cause = self._ending.cause
+        if cause is not None and cause is not cause_before and cause.kind not in _TROUBLE:
+            self._trouble(ENDINGS[cause.kind], cause.message)
 
     def close(self) -> None:
-        if self._ending.cause is None:
-            keys, rest = overview(self._latest, _MOST_KEYS)
-            values = "".join(f"\n{key} = {number(self._latest[key])}" for key in keys)
-            values += f"\n({rest})" if rest else ""
-            self._send("finished", f"At step {self._info.progress().step}.{values}")
+        if self._ending.cause is not None:
+            return
+        keys, rest = overview(own_keys(self._latest), _MOST_KEYS)
+        lines = [f"At step {self._info.progress().step}."]
+        for key in keys:
+            row = self._latest[key]
+            mark = f" (without {name_ranks(row.missing)})" if row.missing else ""
+            lines.append(f"{key} = {number(row.values[key])}{mark}")
+        self._send("finished", "\n".join(lines + [f"({rest})"] * bool(rest)))
 
     def _watch(self, row: Row) -> None:
-        broken, details = [], watch_details(row.values)
+        broken = []
         for key, value in row.values.items():
-            if key in details:
-                continue
-            if not _AUTOMATIC.search(key):
-                self._latest[key] = value
-            # A loss scaler overflows gradients on purpose.
-            if math.isfinite(value) or re.search(r"(?<![a-z])grad(ient)?s?(?![a-z])|gradnorm", key):
+            if row.step >= self._latest.get(key, row).step:
+                self._latest[key] = row
+            if math.isfinite(value):
                 self._streaks.pop(key, None)
-                continue
-            count, step = self._streaks.get(key, (0, None))
-            if step == row.step:  # a phase's row again, over more samples
-                continue
-            self._streaks[key] = count + 1, row.step
-            if count + 1 == NON_FINITE_ROWS:
-                broken.append(key)
+            elif not _GRADIENT.search(key) and not is_watch_detail(key, row.values):
+                count, step = self._streaks.get(key, (0, None))
+                if step != row.step:  # else the same row again
+                    self._streaks[key] = count + 1, row.step
+                    broken += [key] * (count + 1 == _NON_FINITE_ROWS)
         if broken:
             named, rest = overview(broken, _MOST_KEYS)
             text = ", ".join(named + [f"({rest})"] * bool(rest))
-            text += f": {NON_FINITE_ROWS} rows in a row, up to step {row.step}."
+            text += f": {_NON_FINITE_ROWS} rows in a row, up to step {row.step}."
             self._trouble("has non-finite values", text)
 
     def _trouble(self, what: str, body: str) -> None:
@@ -110,17 +120,21 @@ class Notify:
         title = f"{self._info.directory.name} {what}"
         body = printable(secrets.mask_text(f"{body[:8000]}\n\n{self._info.directory}"))
         try:
-            sent = bool(self._apprise.notify(title=title, body=body, body_format="text"))
+            is_sent = bool(self._apprise.notify(title=title, body=body, body_format="text"))
         except Exception:  # its text could hold a URL
-            sent = False
-        if not sent and not self._failing:
+            is_sent = False
+        if not is_sent and not self._is_failing:
             notice(f"sinks.Notify could not deliver '{title}' to every URL; it will keep trying")
-        self._failing = not sent
+        self._is_failing = not is_sent
 
 
 class RateLimit:
+    """Admits `count` of each kind in any `seconds`."""
+
     def __init__(self, count: int, seconds: float, clock: Callable[[], float]) -> None:
-        self._count, self._seconds, self._clock = count, seconds, clock
+        self._count = count
+        self._seconds = seconds
+        self._clock = clock
         self._sent: dict[str, deque[float]] = {}
         self._refused: dict[str, int] = {}
 

@@ -1,69 +1,99 @@
-"""Choosing which of a row's keys a person is shown."""
+"""What a person is shown of a row: the caller's keys, then a few words on speed and memory."""
 
 import fnmatch
+import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
-from distlog.run.keys import natural_key
-from distlog.sinks.formatting import one_line
+from distlog.run import keys as names
+from distlog.run.records import Row
+from distlog.sinks.formatting import number, one_line, seconds
 
-_WATCH_DETAILS = ("_max", "_max_rank", "_max_step")
-_WORST_RANK = re.compile("_m(ax|in)(_rank)?$")
-_MOST_NAMED = 3
+_MOST_KEYS = 50
+_MOST_NAMED = 3  # of the families that are left out
+# When an automatic key stands out.
+_FAR_FROM_THE_MEAN = 0.25
+_MUCH_OF_A_STEP = 0.2
+_NEARLY_FULL = 90  # percent
 
 
-def watch_details(keys: Collection[str]) -> set[str]:
-    """The three keys that come with each watched key, and that a spike alert puts in words."""
-    watched = [key.removesuffix("_max_step") for key in keys if key.endswith("_max_step")]
-    return {
-        key + suffix
-        for key in watched
-        if all(key + suffix in keys for suffix in _WATCH_DETAILS)
-        for suffix in _WATCH_DETAILS
+class Reading(NamedTuple):
+    """A row as a person reads it."""
+
+    values: dict[str, float]  # the caller's, or those that were asked for
+    left_out: str  # a phrase for the caller's keys that did not fit
+    speed: list[str]
+    standouts: list[str]
+
+
+def reading(row: Row, globs: tuple[str, ...] | None) -> Reading:
+    prefix = f"{row.phase}/" if row.phase else ""
+    keys, left_out = _choose(tuple(row.values), prefix, globs)
+    values = {key: row.values[key] for key in keys}
+    if globs is not None:
+        return Reading(values, left_out, [], [])
+    automatic = {
+        key.removeprefix(prefix): value
+        for key, value in row.values.items()
+        if names.is_automatic(key, row.values)
     }
+    return Reading(values, left_out, list(_speed(automatic)), list(_standouts(automatic)))
 
 
-def matching(keys: Collection[str], globs: Iterable[str]) -> list[str]:
-    """Sorted. A final `*` does not reach a watched key's details; they have to be asked for."""
-    details, found = watch_details(keys), set()
-    for glob in globs:
-        matches = {key for key in keys if key == glob or fnmatch.fnmatchcase(key, glob)}
-        found |= matches - details if glob.endswith("*") else matches
-    return sorted(found, key=natural_key)
+def own_keys(keys: Collection[str]) -> list[str]:
+    """Those that the caller logged. A spike alert puts a watched key's details in words."""
+    return [k for k in keys if not names.is_automatic(k, keys) and not names.is_companion(k, keys)]
 
 
 def overview(keys: Collection[str], most: int, prefix: str = "") -> tuple[list[str], str]:
-    """About `most` keys, sorted, and a phrase for the rest. The largest families go first.
+    """At most `most` keys, sorted, and a phrase for the rest. The largest families are left out.
 
     >>> overview(["loss", "lr", *(f"accuracy/{n}" for n in range(100))], 10)
     (['loss', 'lr'], '100 more: accuracy/*')
     """
-    details = watch_details(keys)
-    # The worst rank's value goes with its key, and takes no place of its own.
-    leaders = {key: _leader(key, keys) for key in keys if key not in details}
     families: dict[str, list[str]] = {}
-    for key in set(leaders.values()):
+    for key in keys:
         families.setdefault(_family(key, prefix), []).append(key)
-    shown: set[str] = set()
+    shown: list[str] = []
     left_out: Counter[str] = Counter()
     for name in sorted(families, key=lambda name: _priority(name, len(families[name]))):
         if len(shown) + len(families[name]) <= most:
-            shown.update(families[name])
+            shown += families[name]
         else:
             left_out[name] = len(families[name])
-    chosen = sorted((key for key, leader in leaders.items() if leader in shown), key=natural_key)
+    shown.sort(key=names.natural_key)
     if not left_out:
-        return chosen, ""
-    names = [one_line(name) for name, _ in left_out.most_common(_MOST_NAMED)]
-    names += ["..."] * (len(left_out) > _MOST_NAMED)
-    return chosen, f"{len(leaders) - len(chosen):,} more: {', '.join(names)}"
+        return shown, ""
+    largest = [one_line(name) for name, _ in left_out.most_common(_MOST_NAMED)]
+    largest += ["..."] * (len(left_out) > _MOST_NAMED)
+    return shown, f"{left_out.total():,} more: {', '.join(largest)}"
 
 
-def _leader(key: str, keys: Collection[str]) -> str:
-    base = _WORST_RANK.sub("", key)
-    return base if base in keys and (key.endswith("_rank") or f"{key}_rank" in keys) else key
+@functools.lru_cache(maxsize=16)  # row after row has the same keys
+def _choose(
+    keys: tuple[str, ...], prefix: str, globs: tuple[str, ...] | None
+) -> tuple[list[str], str]:
+    """The caller's keys come first, and of them those without a folder, as the loss is."""
+    every = set(keys)
+    if globs is None:
+        chosen, left_out = overview(own_keys(every), _MOST_KEYS, prefix)
+    else:
+        chosen, left_out = _matching(every, globs), ""
+    chosen.sort(key=lambda key: (names.is_automatic(key, every), "/" in key.removeprefix(prefix)))
+    return chosen, left_out
+
+
+def _matching(keys: set[str], globs: tuple[str, ...]) -> list[str]:
+    """A final `*` does not reach a watched key's details; they have to be asked for."""
+    details = {key for key in keys if names.is_watch_detail(key, keys)}
+    found: set[str] = set()
+    for glob in globs:
+        matches = {key for key in keys if key == glob or fnmatch.fnmatchcase(key, glob)}
+        found |= matches - details if glob.endswith("*") else matches
+    return sorted(found, key=names.natural_key)
 
 
 def _family(key: str, prefix: str) -> str:
@@ -75,4 +105,49 @@ def _family(key: str, prefix: str) -> str:
 
 def _priority(family: str, size: int) -> tuple[object, ...]:
     """Small families first, and among equals the losses, the plainest name leading."""
-    return size, len(family) if "loss" in family else math.inf, natural_key(family)
+    return size, len(family) if "loss" in family else math.inf, names.natural_key(family)
+
+
+def _speed(automatic: Mapping[str, float]) -> Iterator[str]:
+    if names.STEP_TIME in automatic:
+        yield f"{seconds(automatic[names.STEP_TIME])}/step"
+    if "time/total" in automatic:
+        yield f"took {seconds(automatic['time/total'])}"
+    for unit in ("samples", "tokens"):
+        if f"rate/{unit}" in automatic:
+            yield f"{_short(automatic[f'rate/{unit}'])} {unit}/s"
+    if "rate/mfu" in automatic:
+        yield f"MFU {automatic['rate/mfu']:.1%}"
+    if names.PEAK_MEMORY in automatic:
+        size = automatic[names.PEAK_MEMORY]
+        yield f"peak {size:.0f} MiB" if size < 1024 else f"peak {size / 1024:.1f} GiB"
+
+
+def _standouts(automatic: Mapping[str, float]) -> Iterator[str]:
+    step_time = automatic.get(names.STEP_TIME) or math.inf
+    if (share := automatic.get(names.DATA_TIME, 0) / step_time) > _MUCH_OF_A_STEP:
+        yield f"waiting for data {share:.0%}"
+    if retries := automatic.get("memory/alloc_retries"):
+        yield f"{retries:,.0f} allocator retries"
+    for key, worst in automatic.items():
+        if f"{key}_rank" not in automatic or (leader := names.leader(key, automatic)) == key:
+            continue
+        gap = abs(worst - automatic[leader])
+        is_far = gap > _FAR_FROM_THE_MEAN * automatic[leader]
+        where = f"on rank {automatic[f'{key}_rank']:.0f}"
+        if names.is_timing(leader):
+            if is_far and gap > _MUCH_OF_A_STEP * step_time:
+                yield f"{one_line(leader)} {seconds(worst)} {where}"
+        elif is_far or (leader.endswith(("ram_percent", "shm_percent")) and worst > _NEARLY_FULL):
+            yield f"{one_line(leader)} {number(worst)} {where}"
+
+
+def _short(value: float) -> str:
+    """
+    >>> [_short(value) for value in (0.5, 950.2, 15_042, 999_999, 2.5e9)]
+    ['0.5', '950', '15k', '1M', '2.5G']
+    """
+    for power, letter in enumerate(("", "k", "M", "G")):
+        if abs(value) < 999.5 * 1000**power:
+            return f"{value / 1000**power:.3g}{letter}"
+    return number(value)

@@ -1,6 +1,7 @@
 """`distlog export`: rebuilding a sink from the run directory."""
 
 import csv
+import heapq
 import os
 import secrets
 import sys
@@ -16,12 +17,14 @@ from distlog.run.reading.columns import Series
 from distlog.run.reading.run import Run, history_of, read
 from distlog.run.records import Media, Record, RunInfo
 from distlog.run.secrets import mask_text
-from distlog.sinks import Mlflow, TensorBoard, Wandb
+from distlog.sinks import Mlflow, Sink, TensorBoard, Wandb
+from distlog.sinks.revisions import MISSING_KEY, missing_ranks
 
 T = TypeVar("T")
 
 _DEFAULT_NAMES = {"csv": "metrics.csv", "tensorboard": "tensorboard", "wandb": "wandb"}
 _CSV_BATCH = 1000  # rows that are Python objects at one time
+_TIMEOUT = 75.0  # for one request; no job is waiting
 
 
 def export(directory: Path, to: str, destination: str | None) -> None:
@@ -76,10 +79,12 @@ def _write_csv(run: Run, file: TextIO) -> None:
     history = history_of(run)
     columns = [history.series(key) for key in history.keys]
     steps = np.unique(np.concatenate([np.empty(0, int), *(one.steps for one in columns)]))
+    keys = list(history.keys)
+    if any(series.lacking.any() for series in columns):
+        keys.append(MISSING_KEY)
+        columns.append(missing_ranks(history, columns))
     # Quoted, so that a spreadsheet that splits at semicolons cannot find a formula inside a key.
-    csv.writer(file, quoting=csv.QUOTE_ALL).writerow(
-        ["_step", *map(_never_a_formula, history.keys)]
-    )
+    csv.writer(file, quoting=csv.QUOTE_ALL).writerow(["_step", *map(_never_a_formula, keys)])
     for start in _with_progress(range(0, len(steps), _CSV_BATCH)):
         batch = steps[start : start + _CSV_BATCH].tolist()
         cells = [_cells(series, batch) for series in columns]
@@ -98,22 +103,22 @@ def _never_a_formula(key: str) -> str:
     return f"'{key}" if is_risky else key
 
 
-def _replay(run: Run, sink: TensorBoard | Wandb | Mlflow, run_id: str, out: str) -> None:
-    records: list[Record] = [*run.rows, *run.events, *run.alerts]
-    records.sort(key=lambda record: record.step)
+def _replay(run: Run, sink: Sink, run_id: str, out: str) -> None:
+    # Alerts keep the order in which they were raised, since the first ending is the cause.
+    kinds: list[Sequence[Record]] = [run.rows, run.events, run.alerts]
+    records = list(heapq.merge(*kinds, key=lambda record: record.step))
     size = run.attempts[-1]["world_size"]
-    sink.open(RunInfo(run.directory.absolute(), run_id, run.name, 0, run.config, size))
+    directory = run.directory.absolute()
+    sink.open(RunInfo(directory, run_id, run.name, 0, run.config, size, timeout=_TIMEOUT))
     failures = []
     try:
-        for place, record in enumerate(_with_progress(records)):
+        for record in _with_progress(records):
             try:
                 if isinstance(record, Media) and not (record.preview or record.path).is_file():
                     raise FileNotFoundError(record.preview or record.path)
                 sink.write(record)
             except Exception as error:  # one damaged file must not cost the rest
                 failures.append(describe(error))
-            if isinstance(sink, TensorBoard) and (place % 1000 == 0 or isinstance(record, Media)):
-                sink.flush()
     finally:
         sink.close()
     if failures:

@@ -1,16 +1,19 @@
 """The real client, on a local store and against a server on loopback."""
 
+import contextlib
 import http.server
 import json
 import math
 import sys
 import threading
+import time
+from unittest import mock
 
 import pytest
 import torch
 
 from distlog import sinks
-from distlog.sinks.mlflow.limits import valid_name
+from distlog.sinks.mlflow import valid_name
 from tests.support.logs import alerts, own_steps, quiet, train
 from tests.support.pictures import gif, pixels, sound
 from tests.support.ranks import run, until
@@ -58,7 +61,7 @@ def test_a_resumed_job_continues_its_run_and_may_change_its_config(tmp_path, sto
     notes = [
         path.read_text() for name, path in found.files.items() if name.startswith("text/note/")
     ]
-    assert sorted(notes) == ["from 0", "from 2"]
+    assert notes == ["from 2"]
     assert (found.info.status, found.info.run_name) == ("FINISHED", tmp_path.name)
     assert found.info.end_time >= found.info.start_time
     assert alerts(tmp_path) == []
@@ -71,9 +74,13 @@ def test_any_key_and_any_value(tmp_path, store):
     replay(store.sink(), tmp_path, [sinks.Row(1, values | {"nan": math.nan}), *again])
     metrics = store.runs()[0].data.metrics
     assert math.isnan(metrics.pop("nan"))
-    assert (metrics.pop("val/loss"), metrics["acc_1"], metrics["样本:1"]) == (1.5, 1.1, 10.1)
+    assert (metrics.pop("val/loss"), metrics["acc_1"], metrics[valid_name("样本:1")]) == (
+        1.5,
+        1.1,
+        10.1,
+    )
     assert metrics == {valid_name(k): max(v, -sys.float_info.max) for k, v in values.items()}
-    assert len(metrics) == len(values)
+    assert len(metrics) == len(values) and ":" not in "".join(metrics)
 
 
 def test_media(tmp_path, store):
@@ -97,12 +104,12 @@ def test_tables_histograms_alerts_and_one_missing_file(tmp_path, store):
     sink.open(sinks.RunInfo(tmp_path, "id'", "main", 0, {}, 1))
     sink.write(sinks.Media(1, "gone", "video", tmp_path / "gone.gif"))
     sink.write(sinks.Table(2, "t", columns))
+    sink.write(sinks.Histogram(3, "h", (9,), (0.0, 1.0)))
     sink.write(sinks.Histogram(3, "h", (1, 2), (0.0, 0.5, 4.0), 5))
     for text in ("first", "second"):
         sink.write(sinks.Alert("late", 4, (0,), text))
-    with pytest.raises(FileNotFoundError):
-        sink.flush()
-    sink.close()
+    with pytest.raises(RuntimeError, match=r"artifact store.*FileNotFoundError"):
+        sink.close()
     [found] = store.runs()
     table = found.client.load_table(found.info.experiment_id, "tables/t/00000002.json")
     assert list(table["text"]) == ["<b>", "猫"]
@@ -114,11 +121,62 @@ def test_tables_histograms_alerts_and_one_missing_file(tmp_path, store):
 
 
 def test_the_status_tells_the_ending_and_a_deleted_run_is_replaced(tmp_path, store):
-    for kind, status in (("lost", "FAILED"), ("crash", "FAILED"), ("signal", "KILLED")):
-        replay(store.sink(), tmp_path, [sinks.Alert(kind, 1, (0,), "")])
+    endings = {"lost": "FAILED", "crash": "FAILED", "signal": "KILLED", "lost returned": "FINISHED"}
+    for kinds, status in endings.items():
+        replay(store.sink(), tmp_path, [sinks.Alert(kind, 1, (0,), "") for kind in kinds.split()])
         [found] = store.runs()
         assert found.info.status == status
         found.client.delete_run(found.info.run_id)
+
+
+def test_only_what_stays_wrong_is_sent_with_a_mark_and_a_later_config_is_added(tmp_path, store):
+    late = [sinks.Row(step, {"loss": 9.0}, missing=(1, 2)) for step in (2, 3)]
+    whole = [sinks.Row(step, {"loss": float(step)}) for step in (2, 1)]
+    replay(store.sink(), tmp_path, [*late, *whole, sinks.Config(3, {"lr": 1})])
+    [found] = store.runs()
+    points = found.client.get_metric_history(found.info.run_id, "loss")
+    assert sorted((point.step, point.value) for point in points) == [(1, 1), (2, 2), (3, 9)]
+    assert found.series("distlog/missing_ranks") == {3: 2}
+    assert found.data.params == {"lr": "1"}
+
+
+def test_a_resume_on_a_host_whose_clock_is_behind_still_comes_last(tmp_path, store):
+    for attempt, (loss, lead) in enumerate([(9.0, 300), (1.0, 0)]):
+        sink = store.sink()
+        sink.open(sinks.RunInfo(tmp_path, "id", "main", attempt, {}, 1))
+        sink.write(sinks.Row(5, {"loss": loss}, time=time.time() + lead))
+        sink.close()
+    assert store.runs()[0].data.metrics == {"loss": 1}
+
+
+def test_the_default_experiment_is_mlflows_own(tmp_path, uri, monkeypatch):
+    import mlflow
+    from mlflow.tracking.default_experiment import registry
+
+    notebook = mlflow.MlflowClient(uri).create_experiment("notebook")
+    monkeypatch.setattr(mlflow, "get_tracking_uri", lambda: uri)
+    monkeypatch.setattr(registry, "get_experiment_id", lambda: notebook)
+    replay(sinks.Mlflow(), tmp_path, [])
+    assert len(mlflow_runs(uri, "notebook")) == 1
+
+    # Outside a notebook Databricks has none. The client is a stand-in, so nothing is contacted.
+    monkeypatch.setattr(mlflow, "MlflowClient", mock.Mock())
+    with pytest.raises(RuntimeError, match="Databricks has no default experiment"):
+        replay(sinks.Mlflow(tracking_uri="databricks"), tmp_path, [])
+
+
+def test_internals_that_move_cost_nothing_else(tmp_path, uri, monkeypatch):
+    import mlflow
+
+    real = mlflow.MlflowClient(uri)
+    public = mock.Mock(wraps=real, spec=[name for name in dir(real) if name[0] != "_"])
+    with monkeypatch.context() as patch:
+        patch.setattr(mlflow, "MlflowClient", lambda uri: public)
+        patch.setattr(mlflow, "get_tracking_uri", lambda: uri)
+        patch.setitem(sys.modules, "mlflow.tracking.default_experiment.registry", None)
+        replay(sinks.Mlflow(), tmp_path, [sinks.Row(1, {"loss": 0.5})])
+    [found] = (run for run in mlflow_runs(uri) if run.info.run_name == tmp_path.name)
+    assert (found.info.status, found.series("loss")) == ("FINISHED", {1: 0.5})
 
 
 def test_a_wrong_address_is_reported_at_once(tmp_path):
@@ -166,15 +224,23 @@ class Handler(http.server.BaseHTTPRequestHandler):
         server.may_answer.wait(60)
         if server.status == 200:
             server.bodies.append(body)
-        reply = json.dumps(
-            {"run": {"info": {"run_id": "r", "artifact_uri": server.files}}}
-        ).encode()
+        # MLflow remembers where each id keeps its files.
+        info = {"run_id": f"r{server.server_port}", "artifact_uri": server.files}
+        reply = json.dumps({"run": {"info": info}}).encode()
         self.send_response(server.status)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
 
     do_GET = do_POST
+
+    def do_PUT(self):
+        """The artifact store."""
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.may_refuse.wait(60)
+        self.send_response(500)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
 
     def log_message(self, *arguments):
         pass
@@ -213,14 +279,14 @@ def test_nothing_is_lost_while_the_server_fails_and_no_request_is_too_large(
     server.sink.close()
     assert (len(sent(server, "metrics")), len(sent(server, "params"))) == (1800, 40)
     assert max(map(len, server.bodies)) < 10**6
-    assert json.loads(server.bodies[-1])["status"] == "FINISHED"
+    assert b'"FINISHED"' in b"".join(server.bodies)
     assert capfd.readouterr().out == ""
 
 
 def test_a_silent_server_is_waited_for_only_until_the_timeout(tmp_path, server):
-    server.sink.open(sinks.RunInfo(tmp_path, "id", "main", 0, {}, 1, timeout=0.05))
+    server.sink.open(sinks.RunInfo(tmp_path, "id", "main", 0, {}, 1, timeout=0.1))
     server.sink.write(sinks.Row(1, {"loss": 0.5}))
-    with pytest.raises(TimeoutError, match=r"has not answered in 0\.05 s"):
+    with pytest.raises(TimeoutError, match=r"tracking store.*no answer in 0\.08 s"):
         server.sink.flush()
     server.may_answer.set()
 
@@ -233,3 +299,24 @@ def test_a_silent_server_is_waited_for_only_until_the_timeout(tmp_path, server):
 
     until(flushed)
     assert [(point["key"], point["value"]) for point in sent(server, "metrics")] == [("loss", 0.5)]
+
+
+@pytest.mark.parametrize("hangs", [False, True], ids=["fails", "hangs, as while MLflow retries"])
+def test_a_failing_artifact_store_costs_only_the_files(tmp_path, server, hangs):
+    server.may_refuse = threading.Event()
+    if not hangs:
+        server.may_refuse.set()
+    server.files = f"http://127.0.0.1:{server.server_port}/api/2.0/mlflow-artifacts/artifacts/r"
+    server.may_answer.set()
+    server.sink.open(sinks.RunInfo(tmp_path, "id", "main", 0, {}, 1, timeout=2))
+    for step in range(20):
+        server.sink.write(sinks.Row(step, {"loss": 0.5}))
+        server.sink.write(sinks.Text(step, "note", "text"))
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            server.sink.flush()
+    assert len(sent(server, "metrics")) == 20
+    with pytest.raises((RuntimeError, TimeoutError), match="artifact store"):
+        server.sink.close()
+    assert b'"FINISHED"' in b"".join(server.bodies)
+    server.may_refuse.set()
+    until(lambda: not any("artifacts" in thread.name for thread in threading.enumerate()))

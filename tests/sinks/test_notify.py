@@ -96,15 +96,17 @@ def test_the_rate_limit_counts_what_it_held_back():
     assert limit.admit("a") == 2
 
 
-def alert(kind, rank, message="", step=10, time=0):
-    return sinks.Alert(kind, step, (rank,), message or f"rank {rank}", time)
+def alert(kind, rank, signal=None):
+    return sinks.Alert(kind, 10, (rank,), f"rank {rank}", signal=signal)
 
 
-def row(step, time=0):
-    return sinks.Row(step, {"loss": 1.0}, time=time)
+def row(step):
+    return sinks.Row(step, {"loss": 1.0})
 
 
-SIGINT, SIGTERM = alert("signal", 0, "got SIGINT"), alert("signal", 0, "got SIGTERM")
+SIGINT = alert("signal", 0, "SIGINT")
+SIGTERM = alert("signal", 0, "SIGTERM")
+LOST_AND_BACK = ["lost a rank", "has a lost rank back"]
 
 
 @pytest.mark.parametrize(
@@ -118,10 +120,11 @@ SIGINT, SIGTERM = alert("signal", 0, "got SIGINT"), alert("signal", 0, "got SIGT
         ([alert("crash", 1), alert("crash", 2), row(11), SIGTERM], ["crashed"]),
         ([SIGTERM, row(11), alert("signal", 1), alert("signal", 2)], ["was stopped"]),
         ([SIGINT, row(10), alert("signal", 1)], ["was stopped"]),
-        ([SIGINT, alert("signal", 1), row(11)], ["was stopped", "finished"]),
+        ([SIGINT, alert("signal", 1, "SIGINT"), row(11)], ["was stopped", "finished"]),
         ([SIGINT, row(11), SIGTERM], ["was stopped", "was stopped"]),
         ([SIGINT, alert("crash", 0)], ["was stopped", "crashed"]),
-        ([alert("crash", 1), row(900, time=3600), SIGTERM], ["crashed", "was stopped"]),
+        ([alert("lost", 1), alert("returned", 1)], [*LOST_AND_BACK, "finished"]),
+        ([alert("lost", 1), alert("crash", 2), alert("returned", 1)], [*LOST_AND_BACK, "crashed"]),
         ([sinks.Row(1, {"val/loss": math.nan}, "val")] * 10, ["finished"]),
     ],
 )
@@ -131,7 +134,11 @@ def test_the_cause_is_sent_and_not_its_echo(tmp_path, mailbox, records, subjects
 
 
 def test_the_last_values_lead_with_the_loss_among_a_thousand_keys(tmp_path, mailbox):
-    values = {f"accuracy/{n}": 1 for n in range(1000)} | {"system/cpu_percent": 1, "loss": 2}
+    values = {f"accuracy/{n}": 1 for n in range(1000)} | {"memory/peak_mib": 1, "loss": 2}
     values |= {"loss_max": 9, "loss_max_rank": 0, "loss_max_step": 1}
-    replay(sinks.Notify(mailbox.url), tmp_path / "run", [sinks.Row(1, values)])
+    replay(
+        sinks.Notify(mailbox.url),
+        tmp_path / "run",
+        [sinks.Row(1, values), sinks.Row(0, {"loss": 7})],
+    )
     assert mailbox[1].get_content().splitlines()[1:3] == ["loss = 2", "(1,000 more: accuracy/*)"]

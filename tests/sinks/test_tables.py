@@ -62,4 +62,5 @@ def test_wandb_gets_a_table_under_any_key(tmp_path):
 def test_the_console_shows_a_corner(tmp_path, columns, expected):
     stream = io.StringIO()
     replay(sinks.Console(stream), tmp_path, [sinks.Table(3, "t", columns)])
-    assert stream.getvalue()[20:].splitlines() == expected
+    heading, *rest = stream.getvalue().splitlines()[1:-1]
+    assert [heading[20:], *rest] == expected

@@ -9,7 +9,7 @@ import pytest
 
 import distlog
 from distlog import sinks
-from distlog.sinks.wandb import totals
+from distlog.sinks import wandb as wandb_sink
 from tests.support.logs import own_steps, quiet, train
 from tests.support.ranks import TIMEOUT, Job, launch, until
 from tests.support.readers import replay, wandb_runs
@@ -31,6 +31,7 @@ def test_resuming_continues_the_same_run_with_config_alerts_and_code(tmp_path, m
             folder.rename(folder.with_name(f"{folder.name}-{start}"))
     first, second = wandb_runs(tmp_path)
     assert first.id == second.id
+    assert second.of_type("run")[0].resume  # without it, `wandb sync` refuses this attempt
     assert first.series("loss") | second.series("loss") == own_steps(1, 4)
     assert (first.config["lr"], first.config["api_key"]) == (0.1, "***")
     assert "'broken' is nan" in first.of_type("alert")[0].text
@@ -116,6 +117,25 @@ def test_every_item_has_the_totals_of_its_step_in_whatever_order_it_comes(tmp_pa
     assert (run.of_type("alert")[0].level, run.of_type("exit")[0].exit_code) == ("ERROR", 1)
 
 
+def test_corrections_marks_a_later_config_and_a_rank_that_returns(tmp_path):
+    records = [
+        sinks.Row(2, {"loss": 9.0}, missing=(1,)),
+        sinks.Alert("lost", 2, (1,), "gone"),
+        sinks.Alert("returned", 2, (1,), "back"),
+        sinks.Row(2, {"loss": 2.0}),
+        sinks.Row(1, {"loss": 1.0}),
+        sinks.Row(3, {"val/loss": 3.0}, "val", missing=(1, 2)),
+        sinks.Config(3, {"lr": 1, "seed": 2}),
+    ]
+    replay(sinks.Wandb(), tmp_path, records, config={"lr": 1})
+    [run] = wandb_runs(tmp_path)
+    assert [row["loss"] for row in run.history if "loss" in row] == [2, 1]
+    assert (run.series("val/loss"), run.series("distlog/missing_ranks")) == ({3: 3}, {3: 2})
+    updates = [item for summary in run.of_type("summary") for item in summary.update]
+    assert [float(item.value_json) for item in updates if item.key == "loss"][-1] == 2
+    assert (run.config["seed"], run.of_type("exit")[0].exit_code) == (2, 0)
+
+
 def test_a_held_item_is_sent_though_no_row_follows_and_a_resume_knows_the_totals(
     tmp_path, monkeypatch
 ):
@@ -123,10 +143,10 @@ def test_a_held_item_is_sent_though_no_row_follows_and_a_resume_knows_the_totals
         for step in (1, 2, 3):
             log.scalar("total/tokens", step * 100)
             log.step()
-    monkeypatch.setattr(totals, "_LONGEST_WAIT", 0.01)
+    monkeypatch.setattr(wandb_sink, "_LONGEST_WAIT", 0.01)
     info = sinks.RunInfo(tmp_path, "id", "main", 1, {}, 1, progress=lambda: sinks.Progress(2, 2))
     sent = []
-    totals.WithTotals(info, lambda *item: sent.append(item)).add(2, {"val/loss": 1})
+    wandb_sink.WithTotals(info, lambda *item: sent.append(item)).add(2, {"val/loss": 1})
     assert until(lambda: sent) == [(2, {"total/tokens": 200, "val/loss": 1})]
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import struct
 import sys
+import threading
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -31,16 +32,20 @@ def tensorboard_events(directory):
     from tensorboard.backend.event_processing import event_accumulator as reader
 
     keep_all = reader.STORE_EVERYTHING_SIZE_GUIDANCE
-    return reader.EventAccumulator(str(directory), keep_all, purge_orphaned_data=False).Reload()
+    return reader.EventAccumulator(str(directory), keep_all).Reload()
 
 
 @contextlib.contextmanager
 def tensorboard_server(directory, *, fast=True):
     """Yields `get(route, **query)`, which waits until the server has loaded what is asked for."""
     options = ["--host=127.0.0.1", "--port=0", f"--load_fast={str(fast).lower()}"]
+    options += ["--reload_interval=1", "--samples_per_plugin=scalars=9999,text=999,images=999"]
     server = launch([sys.executable, "-m", "tensorboard.main", f"--logdir={directory}", *options])
     try:
         address = next(m[0] for line in server.stdout if (m := re.search(r"http://127\S+/", line)))
+        threading.Thread(
+            target=server.stdout.read, daemon=True
+        ).start()  # or its log fills the pipe
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
         def fetch(route, query):
@@ -48,10 +53,13 @@ def tensorboard_server(directory, *, fast=True):
             with contextlib.suppress(urllib.error.HTTPError), direct.open(url, timeout=30) as reply:
                 return json.load(reply)
 
-        yield lambda route, **query: until(lambda: fetch(route, query))
+        def get(route, *, wait=True, **query):
+            return until(lambda: fetch(route, query)) if wait else fetch(route, query)
+
+        yield get
     finally:
         os.killpg(server.pid, 9)
-        server.communicate()
+        server.wait()
 
 
 class WandbRun:
