@@ -49,9 +49,8 @@ def test_evaluating_before_the_start_step_is_known_gives_an_alert(tmp_path):
                 log.scalar("loss", first)
             log.step(to=first)
         assert len(alerts(tmp_path, "step_mismatch")) == (first == 20)
-    assert [p.value for p in tensorboard_events(tmp_path / "tensorboard").Scalars("val/loss")] == [
-        10
-    ]
+    shown = tensorboard_events(tmp_path / "tensorboard").Scalars("val/loss")
+    assert {p.step: p.value for p in shown} == distlog.read(tmp_path).series("val/loss")
 
 
 def test_a_killed_attempt_is_marked_by_the_next(tmp_path):

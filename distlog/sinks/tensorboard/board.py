@@ -7,6 +7,7 @@ import io
 import json
 import math
 import re
+import struct
 import wave
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -378,11 +379,16 @@ def _media(tag: str, media: Media) -> Value:
 
 def _histogram(tag: str, histogram: Histogram) -> Value:
     """Without the sum and the sum of squares, which bins do not know and TensorBoard ignores."""
+    counts = histogram.counts
+    edges = histogram.edges
+    # In protobuf's wire format, since filling a repeated field takes over twice as long. A field's
+    # first byte is 8 times its number, plus 1 for a double or 2 for a run of bytes.
+    size = 8 * len(counts)
+    length = bytes([size & 127 | 128, size >> 7 & 127 | 128, size >> 14 & 127 | 128, size >> 21])
     value = Summary.Value(tag=tag)
-    bins = value.histo
-    bins.min = histogram.edges[0]
-    bins.max = histogram.edges[-1]
-    bins.num = sum(histogram.counts)
-    bins.bucket_limit.extend(histogram.edges[1:])
-    bins.bucket.extend(histogram.counts)
+    value.histo.ParseFromString(
+        struct.pack("<BdBdBd", 9, edges[0], 17, edges[-1], 25, sum(counts))  # min, max, num
+        + struct.pack(f"<B4s{len(counts)}d", 50, length, *edges[1:])  # bucket_limit
+        + struct.pack(f"<B4s{len(counts)}d", 58, length, *counts)  # bucket
+    )
     return value

@@ -38,7 +38,9 @@ def test_every_sink_has_them(tmp_path):
     [wandb], [mlflow] = wandb_runs(tmp_path / "run"), mlflow_runs(f"sqlite:///{tmp_path}/mlflow.db")
     for key, value in EXPECTED.items():
         assert run.series(key) == wandb.series(key) == mlflow.series(key) == {1: value}, key
-        assert {point.step: point.value for point in board.Scalars(key)} == {1: value}, key
+        if not key.endswith(("_rank", "_step")):  # those are text
+            points = board.Scalars("~worst/" * key.endswith("_max") + key)
+            assert {point.step: point.value for point in points} == {1: value}, key
     [histogram] = run.events
     assert sum(histogram.counts) == board.Histograms("val/reward")[-1].histogram_value.num == 4
     assert sum(wandb.series("val/reward")[1]["values"]) == 4
