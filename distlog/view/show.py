@@ -152,7 +152,10 @@ class _Sweep:
     def _notes(self) -> Iterator[str]:
         if self._options.keys and not self._keys:
             yield f"no key matches {' or '.join(self._options.keys)}"
-        legend = ["* the best last value"] * any(map(self._best, self._keys))
+        legend = []
+        if any(map(self._best, self._keys)):
+            has_diverged = any(found.divergence for found in self._found.values())
+            legend.append("* the best last value" + " where no run diverged" * has_diverged)
         if self._options.group_by:
             legend.insert(0, "each run counts with its last value")
             within = ([self._configs[name] for name in names] for names in self._entries.values())
