@@ -25,12 +25,12 @@ def skip_tracing(function: F) -> F:
     The public `torch.compiler.disable` is the last resort: it imports dynamo, which takes seconds,
     and its wrapper costs as much as recording a scalar.
     """
-    for mark in (_mark_code, _wrap_with_tracing_off):
-        with contextlib.suppress(AttributeError, TypeError):
-            marked = mark(function)
+    for mark in (_mark_code, _wrap_with_tracing_off, torch.compiler.disable):
+        with contextlib.suppress(AttributeError, TypeError, ImportError):
+            marked = cast(F, mark(function))
             marked.__dict__["_torchdynamo_disable"] = True
             return marked
-    return cast(F, torch.compiler.disable(function))
+    return function  # dynamo cannot be imported, so nothing is traced
 
 
 def _mark_code(function: F) -> F:

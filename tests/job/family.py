@@ -123,19 +123,21 @@ def fabric_rank():
 
 
 def wrapped_rank():
-    """With no process group, unless its wrapper has claimed its seat."""
     import torch.distributed as dist
 
-    if sys.argv[3] == "claims":
-        dist.init_process_group("gloo")
-    train(int(os.environ["RANK"]))
+    import distlog
+
+    rank = int(os.environ["RANK"])
+    assert distlog.world_size() == (2 if rank == 0 else 1)
+    dist.init_process_group("gloo")
+    train(rank)
 
 
 def wrapper():
-    """Rank 1's imports distlog if asked to, so that the two ranks are started differently."""
-    if sys.argv[3] == "claims" and os.environ["RANK"] == "1":
+    """Rank 1's imports distlog, so that its program is no rank until it has joined the group."""
+    if os.environ["RANK"] == "1":
         import distlog  # noqa: F401
-    sys.exit(subprocess.call(f"{shlex.join(command('wrapped', sys.argv[3]))}; exit $?", shell=True))
+    sys.exit(subprocess.call(f"{shlex.join(command('wrapped'))}; exit $?", shell=True))
 
 
 def spawner():

@@ -43,9 +43,8 @@ def test_children_of_fabrics_ranks(tmp_path):
     check(tmp_path, 10)
 
 
-@pytest.mark.parametrize("wrapper", ["plain", "claims"])
-def test_ranks_behind_a_wrapper_in_python_and_a_shell_meet(tmp_path, wrapper):
-    run(torchrun(2, SCRIPT, "wrapper", tmp_path, wrapper))
+def test_ranks_behind_a_wrapper_in_python_and_a_shell_meet(tmp_path):
+    run(torchrun(2, SCRIPT, "wrapper", tmp_path))
     check(tmp_path, 6)
 
 
