@@ -1,13 +1,17 @@
 """A Logger's arguments, checked."""
 
+import collections
+import dataclasses
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from distlog.job.checks import positive_number, require, whole_number
+from distlog.job.mesh import Mesh, SameData
 from distlog.primitives.every import Every
 from distlog.sinks import Console, Memory, Mlflow, Sink, TensorBoard, Wandb
 
@@ -16,8 +20,44 @@ _BY_NAME: dict[str, type[Sink]] = {
     "tensorboard": TensorBoard,
     "wandb": Wandb,
     "memory": Memory,
+    "mlflow": Mlflow,
 }
-_BY_NAME["mlflow"] = Mlflow
+_made: collections.Counter[tuple[str, tuple[int, ...] | None]] = collections.Counter()
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    directory: Path
+    every: Every
+    total_steps: int | None
+    config: dict[str, Any]
+    sinks: list[Sink]
+    ranks: tuple[int, ...] | None
+    name: str
+    mesh: "Mesh | None"
+    same_data: SameData | None
+    peak_flops: float | Literal["auto"] | None
+    timeout: float
+    stall_after: float | None
+    is_watched: Callable[[str], object] | None
+    system: bool
+    signals: bool
+    store_prefix: str
+    row_timeout: float  # for a late rank; tests make it shorter than `timeout`
+    logs_alone: bool = False  # even in a process that is a rank
+    formulas: dict[str, Callable[[Mapping[str, float]], Any]] = dataclasses.field(
+        default_factory=dict
+    )
+
+    @property
+    def writer_rank(self) -> int:
+        return self.ranks[0] if self.ranks else 0
+
+
+def next_store_prefix(name: str, ranks: tuple[int, ...] | None) -> str:
+    """Loggers pair across ranks by name and ranks, the nth with the nth."""
+    _made[name, ranks] += 1
+    return f"{zlib.crc32(repr((name, ranks)).encode()):08x}/{_made[name, ranks] - 1}"
 
 
 def run_directory(given: str | os.PathLike[str]) -> Path:

@@ -2,34 +2,31 @@
 
 import contextlib
 import dataclasses
-import os
-import socket
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 
 from distlog.job.notice import internal_error
 from distlog.job.threads import start_thread
 from distlog.logger.ending.ending import Ending
 from distlog.logger.health.probes.flight_recorder import recent_collectives
-from distlog.logger.health.probes.processes import machine_id, stacks
+from distlog.logger.health.probes.processes import stacks
 from distlog.logger.health.stalls import ANSWER_WITHIN, Whereabouts
-from distlog.logger.output_queue import OutputQueue
+from distlog.logger.output_queue import OutputQueue, Stderr
 from distlog.logger.rank_log import RankLog
+from distlog.logger.record.events import EventQueue
 from distlog.logger.record.intake import Intake
-from distlog.logger.record.recorder import Recorder
-from distlog.logger.send import partial
+from distlog.logger.send import mailbox
+from distlog.logger.send.cutter import Cutter
 from distlog.logger.send.link import RunningClock
-from distlog.logger.send.mailbox import TICK
-from distlog.logger.send.messages import Hello
-from distlog.logger.send.partial import Heading, Partial
-from distlog.logger.send.pickup import Pickup
-from distlog.logger.send.role import Role
-from distlog.logger.stderr import Stderr
+from distlog.logger.send.mailbox import Notice
+from distlog.logger.send.sender import Role
 from distlog.run.codec import LEVELS
 from distlog.run.records import Alert, Message
 from distlog.run.secrets import mask_text
 
-_HURRIED = 0.005
+_HURRIED = 0.002
+_RESERVED_FOR_OUTPUTS = 0.8  # seconds at an ending
+_HELD_WORTH_SAYING = 0.25  # seconds in all
 
 
 @dataclasses.dataclass
@@ -37,8 +34,8 @@ class Dispatcher:
     """Never blocks on a disk, a stream, the store or the device, so it can always end on time."""
 
     intake: Intake
-    recorder: Recorder
-    pickup: Pickup
+    events: EventQueue
+    cutter: Cutter
     role: Role
     clock: RunningClock
     rank_log: RankLog
@@ -49,15 +46,17 @@ class Dispatcher:
     def __post_init__(self) -> None:
         self._log = OutputQueue("log file", self.rank_log, self._log_failed)
         self._least_level = LEVELS["info" if self.is_writer else "warning"]  # for sinks
-        # The writer's own windows cross no store, and other ranks' news wakes it.
-        self._tick = TICK * (2 if self.is_writer else 1.5)
         self._ending: Ending | None = None
-        self._question: Hashable = None
+        self._notice = Notice()  # as it was last acted on
+        self._has_more = False  # whether the last round left events that were ready
+        self._has_named_backlog = False
         self.intake.is_served = True
+        self.events.wake = self.intake.wake
         self._thread = start_thread("dispatcher", self._run)
 
     def end(self, ending: Ending) -> None:
         self._ending = ending
+        self.events.wake = None  # the caller is held no longer
         self.intake.wake()
 
     def join(self, ending: Ending) -> None:
@@ -65,38 +64,49 @@ class Dispatcher:
             self._thread.join(0.02)
 
     def _run(self) -> None:
-        self.role.send(Hello(socket.gethostname(), os.getpid(), machine_id()))
         self._round(0)
         while self._ending is None:
-            self._round(TICK / 7 if self.pickup.is_urgent or self.clock.now < 0.5 else self._tick)
-        ending = self._ending
-        while ending.may_wait_for_device() and (not ending.is_sealed or self.pickup.is_waiting):
-            self._round(_HURRIED)
+            self._round(self._pause())
+        ending, cutter = self._ending, self.cutter
+        while ending.may_wait_for_device() and (not ending.is_sealed or cutter.has_work):
+            self._round(0 if self._has_more else _HURRIED)
         self._round(0, force=True)
+        while self._has_more and ending.time_left() > _RESERVED_FOR_OUTPUTS:
+            self._round(0, force=True)
+        self._finish_windows(ending)
         while ending.may_wait() and self.is_encoding():
-            self._round(_HURRIED, force=True)
-        self._round(0, force=True)
-        while not self.role.is_settled(self.clock.now) and ending.may_wait():
-            self._round(_HURRIED)
+            self._round(2 * _HURRIED)
+        self._round(0)
+        while not self.role.is_settled(ending, self.clock.now) and ending.may_wait():
+            self._round(2 * _HURRIED)
         while ending.may_wait() and self.is_encoding():  # the other ranks' last media
-            self._round(_HURRIED)
+            self._round(2 * _HURRIED)
         self._round(0)
         self._close(ending)
 
+    def _pause(self) -> float:
+        if self._has_more or self._notice.requests or self.cutter.is_awaited:
+            return 0 if self._has_more and not self.role.is_congested else _HURRIED
+        if self.clock.now < 0.5:
+            return mailbox.TICK / 7
+        # The writer's own windows cross no store, and other ranks' news wakes it.
+        return mailbox.TICK * (2 if self.is_writer else 1.5)
+
     def _round(self, pause: float, *, force: bool = False) -> None:
         self.intake.sleep(pause)
+        began, cost = time.monotonic(), 0
         with self._guarded():
             now = self.clock.advance()
-            count, flushed_at = self.recorder.count, self.recorder.flushed_at
-            self._send_windows(force)
+            self._read_notice()
             self._drain()
-            question = self.role.advance(self.pickup.position(count, flushed_at), now)
-            if question and question != self._question:
-                self._question = question
-                start_thread("answer", self._say_whereabouts)
+            cost = self._cut_windows(force)
+            self.role.advance(self.cutter.position(), now)
+            if self.role.notice != self._notice:
+                self.intake.wake()
         with self._guarded():  # apart, so that the alert gets out if the fault comes every round
             self._drain()
             self.role.flush()
+        self.events.note_pace(cost, time.monotonic() - began)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -106,14 +116,46 @@ class Dispatcher:
         except Exception as error:
             self.intake.alert("internal", internal_error(error), once=repr(type(error)))
 
-    def _send_windows(self, force: bool) -> None:
-        # A phase that is entered for each batch closes many windows of one row.
-        by_row: dict[Heading, list[Partial]] = {}
-        for heading, window in self.pickup.take(force=force):
-            by_row.setdefault(heading, []).append(window)
-        for heading, windows in by_row.items():
-            with self._guarded():
-                self.role.send_window(heading, partial.merge(windows))
+    def _read_notice(self) -> None:
+        notice, before = self.role.notice, self._notice
+        if notice != before:
+            self._notice = notice
+            self.cutter.serve(notice.requests, before.requests)
+            if notice.question not in (0, before.question):
+                start_thread("answer", self._say_whereabouts, notice.question % 2 == 1)
+
+    def _cut_windows(self, force: bool) -> int:
+        """A slice of the events, so that rows reach the outputs while more are waiting."""
+        if self.events.held_seconds > _HELD_WORTH_SAYING and not self._has_named_backlog:
+            self._has_named_backlog = True
+            message = (
+                f"rank {self.intake.rank} makes rows faster than they can be written, so its "
+                "calls wait for them; log fewer values, or less often"
+            )
+            self.intake.alert("backlog", message)
+        self._has_more = True  # also if an event raises
+        if self.role.is_congested and not (self._ending or self._notice.requests):
+            return 0
+        most = self.events.limit // 8
+        cost = self.cutter.advance(self.role.schedule, most, force=force)
+        self._has_more = cost >= most
+        return cost
+
+    def _finish_windows(self, ending: Ending) -> None:
+        cutter, rank = self.cutter, self.intake.rank
+        if self._has_more and (left := cutter.abandon()):
+            message = f"rank {rank} had no time for its last {left:,} step(s) or point(s)"
+            self.intake.alert("unwritten", message)
+            ending.losses.append(f"{left:,} step(s) or point(s), for lack of time")
+        with self._guarded():
+            cutter.finish()
+        if (step := cutter.unfinished_from) is not None:
+            message = (
+                f"the device of rank {rank} had not finished its work, so rows from step {step} "
+                "on lack the tensors that it still held"
+            )
+            self.intake.alert("device", message, step=step)
+            ending.losses.append(f"the values from step {step} on that the device had not finished")
 
     def _drain(self) -> None:
         for_log = []
@@ -127,22 +169,23 @@ class Dispatcher:
         if for_log:
             self._log.put(for_log)
 
-    def _say_whereabouts(self) -> None:
-        text = mask_text(stacks()).encode(errors="backslashreplace").decode()
-        collectives = tuple(recent_collectives(ANSWER_WITHIN * 0.75))
-        self.intake.put(Whereabouts(self.recorder.count, text, collectives))
+    def _say_whereabouts(self, wants_stacks: bool) -> None:
+        step = self.intake.step()
+        if wants_stacks:
+            text = mask_text(stacks()).encode(errors="backslashreplace").decode()
+            self.intake.put(Whereabouts(step, text))
+        else:
+            collectives = tuple(recent_collectives(ANSWER_WITHIN * 0.75))
+            self.intake.put(Whereabouts(step, collectives=collectives))
         self.intake.wake()
 
     def _close(self, ending: Ending) -> None:
         self.intake.is_served = False
-        if self.pickup.unfinished:
-            ending.losses.append(
-                f"the values in {self.pickup.unfinished} window(s) that the device had not finished"
-            )
+        losses = ending.losses
         try:
-            losses = self.role.close(ending, self._drain) + ending.losses
+            self.role.close(ending, self._drain)
         except Exception as error:
-            losses = [*ending.losses, f"its last records: {internal_error(error)}"]
+            losses.append(f"its last records: {internal_error(error)}")
         if self.intake.dropped:
             losses.append(f"{self.intake.dropped:,} media item(s) or message(s)")
         if self.is_encoding():
@@ -150,10 +193,10 @@ class Dispatcher:
         if losses:
             text = f"rank {self.intake.rank} closed without delivering {'; '.join(losses)}"
             self.stderr.say(text)
-            self._log.put([Message(self.recorder.count, 0, "warning", text, time.time())])
+            self._log.put([Message(self.intake.step(), 0, "warning", text, time.time())])
         self._log.close()
         self._log.join(max(ending.time_left(), 0.1))
-        self.stderr.close(min(max(ending.time_left(), 0.1), 1))
+        self.stderr.finish(min(max(ending.time_left(), 0.1), 1))
 
     def _log_failed(self, output: OutputQueue, error: Exception) -> None:
         if isinstance(error, OSError):

@@ -6,31 +6,38 @@ import multiprocessing.context
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
-from distlog.job.checks import check_key, check_state_format, positive_number, whole_number
+from distlog.job.checks import check_key, positive_number, whole_number
 from distlog.job.eager import eager
-from distlog.job.ranks import name_ranks, rank
+from distlog.job.mesh import Mesh, SameData, check_mesh
+from distlog.job.naming import name_ranks
+from distlog.job.recompute import is_recomputing
+from distlog.job.threads import on_own_thread
 from distlog.logger import arguments
-from distlog.logger.handler import Handler
+from distlog.logger.arguments import Options
+from distlog.logger.live import Live
 from distlog.logger.media_calls import FromRanks, MediaCalls
-from distlog.logger.options import Options
-from distlog.logger.record.timers import TimedBlock, TimedLoader
+from distlog.logger.record.clock import PAUSED
+from distlog.logger.record.recorder import Recorder
+from distlog.logger.record.timers import TimedBlock, TimedLoader, timer_name
 from distlog.logger.runtime import Runtime
+from distlog.logger.state import pack_state, unpack_state
 from distlog.media.draft import Draft
 from distlog.primitives.every import Every
-from distlog.primitives.stats.kinds.distribution import checked_quantiles
 from distlog.primitives.stats.samples import By, Names, Value
+from distlog.primitives.stats.sketch import checked_quantiles
 from distlog.primitives.streaming_means import StreamingMeans
+from distlog.run.codec import LEVELS
 from distlog.run.config import plain_config
+from distlog.run.records import Config
 from distlog.sinks import Sink
 
 T = TypeVar("T")
-
-STATE_FORMAT = 1
 
 
 class Logger(MediaCalls):
@@ -53,7 +60,11 @@ class Logger(MediaCalls):
         stall_after: Seconds without any recording before a stall report; None for no reports.
         watch: Globs of the training means that are followed step by step, for `spike` alerts.
         system: Whether to sample every host and GPU. Needs `psutil`, and `nvidia-ml-py` for GPUs.
-        signals: False leaves SIGTERM, SIGINT and fatal signals entirely alone.
+        signals: False leaves every signal entirely alone.
+        mesh: A `DeviceMesh` with named dimensions, a dict of this rank's coordinates, or a
+            function that gives either when the Logger starts.
+        same_data: The dimensions along which ranks report the same samples, which count once.
+            By default, those of tensor and pipeline parallelism.
     """
 
     def __init__(
@@ -70,10 +81,16 @@ class Logger(MediaCalls):
         peak_flops: float | Literal["auto"] | None = None,
         timeout: float = 30.0,
         stall_after: float | None = 300.0,
-        watch: Iterable[str] | str | None = ("loss",),
+        watch: Iterable[str] | str | None = ("loss", "train/loss", "train_loss"),
         system: bool = False,
         signals: bool = True,
+        mesh: "Mesh | None" = None,
+        same_data: SameData | None = None,
     ) -> None:
+        check_mesh(mesh, same_data)
+        name, ranks = check_key(name), _optional(arguments.rank_list, "ranks", ranks)
+        timeout = positive_number("timeout", timeout)
+        start_step = _optional(whole_number, "start_step", start_step)
         self._directory = arguments.run_directory(directory)
         options = Options(
             directory=self._directory.expanduser().resolve(),
@@ -81,18 +98,21 @@ class Logger(MediaCalls):
             total_steps=_optional(whole_number, "total_steps", total_steps),
             config=plain_config(config),
             sinks=arguments.make_sinks(sinks),
-            ranks=_optional(arguments.rank_list, "ranks", ranks),
-            name=check_key(name),
+            ranks=ranks,
+            name=name,
+            mesh=mesh,
+            same_data=same_data,
             peak_flops=arguments.peak_speed(peak_flops),
-            timeout=positive_number("timeout", timeout),
+            timeout=timeout,
             stall_after=_optional(positive_number, "stall_after", stall_after),
             is_watched=arguments.watch_pattern(watch),
             system=arguments.samples_system(system),
             signals=bool(signals),
+            row_timeout=timeout,
+            store_prefix=arguments.next_store_prefix(name, ranks),
         )
-        self._runtime = Runtime(options, _optional(whole_number, "start_step", start_step))
-        self._handler = Handler(self._runtime.message)
-        self._follows_steps = False
+        self._runtime = Runtime(options, start_step)
+        self._handler = _Handler(self._runtime.message)
 
     @property
     def global_step(self) -> int:
@@ -112,12 +132,13 @@ class Logger(MediaCalls):
     @property
     def current_phase(self) -> str | None:
         """The phase that this thread's values go to, if any. Local; never waits."""
-        return self._runtime.recorder.window().phase or None
+        phase = self._runtime.recorder.phase()
+        return phase.heading.phase if phase else None
 
     @property
     def is_writer(self) -> bool:
         """Whether this rank is the one that opens the sinks. Local; never waits."""
-        return rank() == self._runtime.options.writer_rank
+        return self._runtime.stage.is_writer
 
     @eager
     def scalar(
@@ -129,17 +150,22 @@ class Logger(MediaCalls):
         op: str = "mean",
         by: By | None = None,
         names: Names | None = None,
+        step: int | None = None,
     ) -> None:
         """Add a value to the open window. Local; never waits for the device.
 
-        A value with many elements counts as that many samples. `weight` is a number or 0-d tensor
-        for a one-element value, or a mask with the value's axes. `op` is "mean", "sum", "min",
-        "max" or "last". With `names`, each sample goes to the key `KEY/NAME`: `by` holds its
-        position in `names`, or else the last axis has one entry for each name.
+        A value with many elements counts as that many samples. `weight` is a number for each of
+        them, or a mask with the value's axes. `op` is "mean", "sum", "min", "max" or "last". With
+        `names`, each sample goes to the key `KEY/NAME`: `by` holds its position in `names`, or
+        else the last axis has one entry for each name. With `step`, the value goes to a point at
+        that step, and not to the window.
         """
-        runtime = self._runtime
-        with runtime.lock:
-            runtime.window().values.add(key, value, weight, op, by, names)
+        with self._runtime.recorder.lock:
+            recorder = self._recorder()
+            values = recorder.values(step)
+            values.add(key, value, weight, op, by, names)
+            if step is not None:
+                recorder.send_point(step, values)
 
     @eager
     def scalars(
@@ -150,11 +176,15 @@ class Logger(MediaCalls):
         op: str = "mean",
         by: By | None = None,
         names: Names | None = None,
+        step: int | None = None,
     ) -> None:
         """`scalar` for each item, at less cost. Local; never waits for the device."""
-        runtime = self._runtime
-        with runtime.lock:
-            runtime.window().values.add_many(values, weight, op, by, names)
+        with self._runtime.recorder.lock:
+            recorder = self._recorder()
+            target = recorder.values(step)
+            target.add_many(values, weight, op, by, names)
+            if step is not None:
+                recorder.send_point(step, target)
 
     @eager
     def distribution(
@@ -164,15 +194,20 @@ class Logger(MediaCalls):
         *,
         mask: Value | None = None,
         quantiles: Sequence[float] = (0.5, 0.9, 0.99),
+        step: int | None = None,
     ) -> None:
         """Add samples to a distribution over all ranks. Local; never waits for the device.
 
-        The row gets `KEY/{count,mean,std,min,max}`, and `KEY/p50` and so on to within 1% of their
-        values. Sinks also get a histogram. Samples where `mask` is 0 are left out.
+        The row gets `KEY/{count,mean,std,min,max}`, and `KEY/p50` and so on. Sinks also get a
+        histogram. Samples where `mask` is 0 are left out. `step` is as in `scalar`.
         """
         checked = checked_quantiles(quantiles, f"distribution {key!r}")
-        with self._runtime.lock:
-            self._runtime.window().values.add_distribution(key, values, mask, checked)
+        with self._runtime.recorder.lock:
+            recorder = self._recorder()
+            target = recorder.values(step)
+            target.add_distribution(key, values, mask, checked)
+            if step is not None:
+                recorder.send_point(step, target)
 
     def derive(self, key: str, function: Callable[[Mapping[str, float]], float | None]) -> None:
         """Have the writer add `function(row)` to each merged row. Local; never waits.
@@ -198,61 +233,44 @@ class Logger(MediaCalls):
         Reaching or passing a step of `every` closes the window. `samples`, `tokens` and `flops`
         are this rank's own, and give the `rate/` and `total/` keys.
         """
-        if self._follows_steps:
-            raise RuntimeError(
-                "step(): this Logger follows the steps given to fabric.log or to follow_steps(); "
-                "to count them yourself under Fabric, use FabricLogger(log, clock='log')"
-            )
-        runtime = self._runtime
-        with runtime.lock:
-            runtime.window(starts_clock=False)
-            if to is not None or not runtime.recorder.step_within_window(samples, tokens, flops):
-                runtime.recorder.step(to, [samples, tokens, flops])
-
-    def follow_steps(self) -> Callable[[int], None]:
-        """For a framework that names a step as it logs it, and never says when the step ends.
-
-        Local; never waits. Returns a function to call with the step before recording its values:
-        a larger step ends the one before. From now on, `step()` raises.
-        """
-        self._follows_steps = True
-        return self._begin_step
+        with self._runtime.recorder.lock:
+            self._recorder(keeps_values=False).step(to, (samples, tokens, flops))
 
     @eager
     def flush(self) -> None:
-        """Close the window at the current count. Local; never waits.
-
-        Call it on every rank before saving a checkpoint, so that a resume misses no step.
-        """
-        with self._runtime.lock:
-            self._runtime.flush()
+        """Close this rank's window at the current count, as at an epoch's end. Local; no wait."""
+        with self._runtime.recorder.lock:
+            self._recorder(keeps_values=False).flush()
+        self._runtime.intake.wake()
 
     @contextlib.contextmanager
     def phase(self, name: str, *, step: int | None = None) -> Iterator[StreamingMeans]:
-        """A block with a window of its own, whose keys get the prefix `name/`.
+        """A block whose values go to a point, with the prefix `name/` and times of its own.
 
-        Local; never waits for the device. Its row is at `step`, by default the current count, and
-        covers every entry by any rank. On a thread that does not step, it takes that thread's
-        values alone. Yields this entry's `StreamingMeans`, which outlives it.
+        Local; never waits for the device. The point is at `step`, by default the current count,
+        and covers every entry by any rank. On a thread that does not step, it takes that thread's
+        values alone. Yields a `StreamingMeans` of this rank's entries, which outlives the block.
         """
-        runtime, step = self._runtime, _optional(whole_number, f"phase {name!r}: step", step)
-        thread, outside = threading.get_ident(), runtime.recorder.window()
+        step = _optional(whole_number, f"phase {name!r}: step", step)
+        runtime, recorder = self._runtime, self._runtime.recorder
+        thread, outside = threading.get_ident(), recorder.phase()
         try:
-            with runtime.lock:
-                runtime.window(starts_clock=False)
-                entered = runtime.recorder.enter_phase(check_key(name), step)
-            yield StreamingMeans._over(entered.values)
-            with runtime.lock:
-                runtime.recorder.exit_phase(entered)
+            with recorder.lock:
+                entered = self._recorder(keeps_values=False).enter_phase(check_key(name), step)
+            place = runtime.stage.place if isinstance(runtime.stage, Live) else None
+            replica = place.replica if place and place.same_data else None
+            yield StreamingMeans._over(entered.values.open, entered.values.sent, replica=replica)
+            with recorder.lock:
+                recorder.exit_phase(entered)
         except BaseException:  # Ctrl-C may have come halfway in, or halfway out
-            with runtime.lock:
-                runtime.recorder.exit_phase_of(thread, unless=outside)
+            with recorder.lock:
+                recorder.exit_phase_of(thread, unless=outside)
             raise
 
     @eager
     def timer(self, name: str, *, host: bool = False) -> contextlib.AbstractContextManager[None]:
         """Time a block as `time/NAME`, on the device unless `host`. Local; never waits for it."""
-        return TimedBlock(self._runtime, name, host)
+        return TimedBlock(self._runtime, timer_name(name), host)
 
     def iterate(self, loader: Iterable[T]) -> TimedLoader[T]:
         """Yield the loader's batches, timing the wait as `time/data`. Local; no device wait."""
@@ -288,15 +306,19 @@ class Logger(MediaCalls):
         """Add this to a `logging` logger to treat its records as messages. Local; never waits."""
         return self._handler
 
-    def state_dict(self) -> dict[str, int]:
-        """Plain data, valid at any world size. Local; never waits."""
-        return {"format": STATE_FORMAT, "step": self.global_step}
+    @eager
+    def state_dict(self) -> dict[str, Any]:
+        """The step and the totals, as plain data that is valid at any world size.
+
+        Local: call it on one rank or on all. It has every rank close its window at this count,
+        and waits until that row is on disk, which takes milliseconds and never more than 5 s.
+        """
+        return pack_state(*self._runtime.save())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume as `start_step=` does. Call before the first `step()`. Local; never waits."""
-        check_state_format(state, STATE_FORMAT, "Logger", "step")
-        with self._runtime.lock:
-            self._runtime.recorder.resume_at(whole_number("the state's step", state["step"]))
+        """Resume at its step and totals. Call before the first `step()`. Local; never waits."""
+        with self._runtime.recorder.lock:
+            self._runtime.recorder.resume_at(*unpack_state(state))
 
     def close(self) -> None:
         """Close the window, and wait up to `timeout` for the device, other ranks and sinks.
@@ -334,16 +356,55 @@ class Logger(MediaCalls):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._handler = Handler(self._runtime.message)
+        self._handler = _Handler(self._runtime.message)
+
+    def _recorder(self, *, keeps_values: bool = True) -> Recorder:
+        """For each recording call, which holds the recorder's lock."""
+        recorder = self._runtime.recorder
+        if recorder.needs_attention:
+            self._runtime.attend(keeps_values=keeps_values)
+        recorder.calls += 1
+        return recorder
+
+    # For the adapters
 
     @eager
-    def _begin_step(self, step: int) -> None:
-        runtime, step = self._runtime, whole_number("step", step)
-        with runtime.lock:
-            window, recorder = runtime.window(starts_clock=False), runtime.recorder
-            is_new = step > recorder.count or (step == recorder.count and not recorder.has_stepped)
-            if is_new and not window.phase:
-                recorder.step(step, [None] * 3, hold=True)
+    def _log_point(
+        self, values: Mapping[str, Value], step: int | None, lap: int, *, is_new_key: bool
+    ) -> None:
+        """Values from Fabric. Outside a phase, the count follows their step."""
+        with self._runtime.recorder.lock:
+            recorder = self._recorder()
+            phase = recorder.phase()
+            if step is None:
+                step = phase.heading.step if phase else recorder.count
+            elif phase is None:
+                recorder.infer_start(step, is_new_key)
+            target = recorder.values(step)
+            target.add_many(values, None, "mean", None, None)
+            recorder.send_point(step, target, lap, is_followed=phase is None)
+            if phase is None:
+                recorder.follow(step)
+
+    def _counts_itself(self) -> bool:
+        return self._runtime.recorder.counts_itself
+
+    def _add_to_config(self, settings: object) -> None:
+        self._runtime.intake.put(Config(self.global_step, plain_config(settings), time.time()))
+
+    @contextlib.contextmanager
+    def _pause(self) -> Iterator[None]:
+        """A block that is not training time."""
+        recorder = self._runtime.recorder
+        began = recorder.clock.now()
+        try:
+            yield
+        finally:
+            with recorder.lock:
+                if recorder.phase() is None:
+                    recorder.end_lap(PAUSED, began)
+
+    # For messages and media
 
     def _message(self, level: str, message: object, args: tuple[object, ...]) -> None:
         self._runtime.message(level, str(message) % args if args else str(message))
@@ -352,8 +413,11 @@ class Logger(MediaCalls):
         self, key: str, draft: Draft | None, step: int | None, from_ranks: FromRanks
     ) -> None:
         address = self._address(key, step, from_ranks)
-        if address and draft:
-            self._runtime.submit(*address, draft)
+        if address and draft and isinstance(live := self._runtime.stage, Live):
+            try:
+                live.media.submit(*address, draft)  # without the lock, since it may wait for room
+            finally:
+                self._runtime.recorder.needs_attention = True
 
     def _record(
         self, key: str, make: Callable[[int, str], Any], step: int | None, from_ranks: FromRanks
@@ -368,11 +432,15 @@ class Logger(MediaCalls):
         """The step and full key of an item, or None if it is not this rank's to log."""
         key = check_key(key)
         runtime, step = self._runtime, _optional(whole_number, f"{key!r}: step", step)
-        with runtime.lock:
-            window = runtime.window()
-        key = window.prefix + key
-        step = getattr(window, "step", self.global_step) if step is None else step
-        own, members = runtime.intake.rank, runtime.ranks
+        with runtime.recorder.lock:
+            phase = self._recorder().phase()
+        if is_recomputing():
+            return None
+        if phase:
+            key = f"{phase.heading.phase}/{key}"
+        if step is None:
+            step = phase.heading.step if phase else self.global_step
+        own, members = runtime.intake.rank, runtime.stage.ranks if isinstance(runtime.stage, Live) else ()
         if from_ranks is None:
             return (step, key) if members[:1] == (own,) else None
         if not (isinstance(from_ranks, str) and from_ranks == "all"):
@@ -384,6 +452,23 @@ class Logger(MediaCalls):
                 )
             members = members and chosen
         return (step, f"{key}/rank{own}") if own in members else None
+
+
+class _Handler(logging.Handler):
+    """A bridge from the standard `logging` module."""
+
+    def __init__(self, send: Callable[[str, str], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if on_own_thread():  # what a sink logs while writing a message would loop forever
+            return
+        try:
+            reached = [name for name, number in LEVELS.items() if record.levelno >= number]
+            self._send(reached[-1] if reached else "debug", self.format(record))
+        except Exception:
+            self.handleError(record)
 
 
 def _optional(check: Callable[[str, Any], T], name: str, value: object) -> T | None:

@@ -1,17 +1,26 @@
-"""One output's queue and thread."""
+"""A queue and a thread in front of each output, since any of them may block or fail."""
 
 import queue
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from distlog.job.notice import notice
 from distlog.job.threads import start_thread
-from distlog.run.records import Alert, Row
-from distlog.run.writing.directory import RankValues
+from distlog.run.records import Alert, Config, Message, Row
+from distlog.run.writing.directory import Facts, RankValues
 
 # In units of one number, which is up to 100 bytes of Python objects.
 CAPACITY = 200_000
 _RETRY_AFTER, _MOST_IN_BURST = 0.5, 1_000
+_SECONDS_ALLOWED = 0.4  # of waiting work, so that the quickest ending has time for it
+_STUCK_AFTER = 1.0  # seconds in one call
+
+
+class _Burst(NamedTuple):
+    records: list[Any]
+    cost: int
+    then: Callable[[], None] | None = None  # called once the records have been flushed
 
 
 class OutputQueue:
@@ -26,39 +35,55 @@ class OutputQueue:
         room: int = 1,
     ) -> None:
         """`room` is in multiples of the usual capacity."""
-        self.name, self.sink = name, sink
+        self.name = name
+        self.sink = sink
         self.dropped = 0
         self.is_healthy = True
-        self._on_error, self._capacity = on_error, room * CAPACITY
+        self._on_error = on_error
         self._open_sink = open_sink or (lambda: sink.open(None))
-        self._queue: queue.SimpleQueue[tuple[list[Any], int] | None] = queue.SimpleQueue()
-        # Each count is changed by one thread alone.
-        self._cost_in = self._cost_out = self._records_in = self._records_out = self._limit = 0
-        self._batches_in = self._batches_out = 0
+        self._capacity = room * CAPACITY
+        self._queue: queue.SimpleQueue[_Burst | None] = queue.SimpleQueue()
+        # Changed by the dispatcher alone:
+        self._cost_in = 0
+        self._records_in = 0
+        self._limit = 0
         self._is_closing = False
+        # Changed by this queue's thread alone:
+        self._cost_out = 0
+        self._records_out = 0
+        self._seconds_per_cost = 0.0  # of CPU, which is what the training thread competes for
         self._busy_since: float | None = None
         self._thread = start_thread(name, self._run)
 
-    def put(self, records: list[Any]) -> None:
-        """Never blocks: a full queue drops all but alerts and notes for run.json."""
+    def put(self, records: list[Any], then: Callable[[], None] | None = None) -> None:
+        """Never blocks: a full queue drops all but alerts and the run's own facts."""
         load = self._cost_in - self._cost_out
         if self._is_closing or load > max(self._capacity, self._limit):
             has_spare_room = not self._is_closing and load < 2 * max(self._capacity, self._limit)
-            kept = [r for r in records if has_spare_room and isinstance(r, Alert | dict)]
-            self.dropped, records = self.dropped + _count(records) - _count(kept), kept
+            kept = [r for r in records if has_spare_room and isinstance(r, Alert | Facts | Config)]
+            self.dropped += _count(records) - _count(kept)
+            records = kept
         cost = sum(map(_cost, records))
         if load <= self._capacity:
             # When a late rank is given up on, the rows that waited for it come all at once. A
             # sink that has kept up takes such a burst whole, on top of its usual capacity.
             self._limit = load + cost + self._capacity
-        self._cost_in, self._records_in = self._cost_in + cost, self._records_in + _count(records)
-        if records:
-            self._batches_in += 1
-            self._queue.put((records, cost))
+        self._cost_in += cost
+        self._records_in += _count(records)
+        if then and self.is_done:
+            then()
+        elif records or then:
+            self._queue.put(_Burst(records, cost, then))
 
     def busy_for(self, now: float) -> float:
         since = self._busy_since
         return 0 if since is None else now - since
+
+    def is_congested(self, now: float) -> bool:
+        """Whether it is working, but is behind. One that is stuck is never waited for."""
+        load = self._cost_in - self._cost_out
+        is_behind = load * self._seconds_per_cost > _SECONDS_ALLOWED or 2 * load > self._capacity
+        return is_behind and self._cost_out > 0 and self.busy_for(now) < _STUCK_AFTER
 
     def close(self) -> None:
         self._is_closing = True
@@ -70,7 +95,7 @@ class OutputQueue:
 
     @property
     def has_caught_up(self) -> bool:
-        return self._batches_out == self._batches_in or self.is_done
+        return self._cost_out == self._cost_in or self.is_done
 
     def join(self, seconds: float) -> None:
         self._thread.join(seconds)
@@ -83,24 +108,33 @@ class OutputQueue:
         if not self._call(self._open_sink):
             self._is_closing = True
             return
-        flush, write = getattr(self.sink, "flush", None), self.sink.write
-        must_retry, unflushed = flush is not None and not self._call(flush), 0
-        while True:
-            try:
-                item = self._queue.get(timeout=_RETRY_AFTER if must_retry else None)
-            except queue.Empty:
-                item = [], 0
-            for record in item[0] if item else ():
-                self._records_out += self._call(write, record) and _count([record])
-                if flush and (unflushed := unflushed + 1) >= _MOST_IN_BURST:
+        flush = getattr(self.sink, "flush", lambda: None)
+        must_retry, unflushed = not self._call(flush), 0
+        while (burst := self._next(must_retry)) is not None:
+            began, cost_left = time.thread_time(), burst.cost
+            for record in burst.records:
+                self._records_out += self._call(self.sink.write, record) and _is_counted(record)
+                if (unflushed := unflushed + 1) >= _MOST_IN_BURST:
                     must_retry, unflushed = not self._call(flush), 0
-            self._cost_out += item[1] if item else 0
-            if flush and (item is None or self._queue.empty()):
+                if cost_left > 1000:  # so that a long burst shows progress
+                    self._cost_out += (cost := min(_cost(record), cost_left - 1))
+                    cost_left -= cost
+            if burst.then or self._queue.empty():
                 must_retry, unflushed = not self._call(flush), 0
-            if item is None:
-                break
-            self._batches_out += bool(item[0])
+            if burst.cost > 1000:
+                self._seconds_per_cost = (time.thread_time() - began) / burst.cost
+            self._cost_out += cost_left
+            if burst.then:
+                burst.then()
+        if unflushed or must_retry:
+            self._call(flush)
         self._call(self.sink.close)
+
+    def _next(self, must_retry: bool) -> _Burst | None:
+        try:
+            return self._queue.get(timeout=_RETRY_AFTER if must_retry else None)
+        except queue.Empty:
+            return _Burst([], 0)
 
     def _call(self, method: Callable[..., object], *args: Any) -> bool:
         self._busy_since = time.monotonic()
@@ -117,13 +151,42 @@ class OutputQueue:
         return True
 
 
+class Stderr:
+    """It can block like any output. Its thread starts with the first line, if there is one."""
+
+    def __init__(self) -> None:
+        self._queue: OutputQueue | None = None
+
+    def say(self, text: str) -> None:
+        self._queue = self._queue or OutputQueue("stderr", self, lambda *failure: None)
+        self._queue.put([Message(0, 0, "warning", text)])
+
+    def finish(self, seconds: float) -> None:
+        if self._queue:
+            self._queue.close()
+            self._queue.join(seconds)
+
+    def open(self, info: None) -> None:
+        pass
+
+    def write(self, message: Message) -> None:
+        notice(message.text)
+
+    def close(self) -> None:
+        pass
+
+
+def _is_counted(record: Any) -> bool:
+    """Whether a user would call it a record."""
+    return type(record) not in (RankValues, Facts)
+
+
 def _count(records: list[Any]) -> int:
-    """How many of them a user would call records."""
-    return sum([not isinstance(record, RankValues | dict) for record in records])
+    return sum(map(_is_counted, records))
 
 
 def _cost(record: Any) -> int:
-    if isinstance(record, Row):
+    if type(record) is Row:
         return 5 + len(record.values)
     if columns := getattr(record, "columns", None):
         return 5 + sum(map(len, columns.values()))

@@ -1,22 +1,19 @@
-"""A Logger's life, from new to closed."""
+"""A Logger's life. It is at one of three stages: not started, live, or inert."""
 
-import collections
 import contextlib
 import dataclasses
-import enum
-import functools
+import mmap
 import multiprocessing
 import threading
 import time
 import weakref
-import zlib
 from typing import Any
 
-import torch
+import torch.distributed as dist
 
 from distlog.job import forks  # noqa: F401 - makes forks wait for the background threads' imports
 from distlog.job.device import streams
-from distlog.job.notice import describe, notice
+from distlog.job.notice import notice
 from distlog.job.ranks import (
     Identity,
     has_process_group,
@@ -26,331 +23,290 @@ from distlog.job.ranks import (
 )
 from distlog.job.store import StoreFinder
 from distlog.job.threads import start_thread
-from distlog.logger.background import Background
+from distlog.logger.arguments import Options
 from distlog.logger.ending import endings
 from distlog.logger.ending.ending import Ending
-from distlog.logger.options import Options
+from distlog.logger.live import Live
+from distlog.logger.record.events import DiscardedEvents, EventQueue
 from distlog.logger.record.intake import Intake
 from distlog.logger.record.recorder import Recorder
-from distlog.logger.record.window import Window
-from distlog.media.draft import Draft
+from distlog.logger.send.partial import Start, Totals
 from distlog.run.codec import LEVELS
-from distlog.run.records import Alert, Message
+from distlog.run.records import Message
 from distlog.run.secrets import mask_text
-from distlog.sinks import Console
 
 _MOST_MESSAGE = 100_000
 _LOCK_WAIT = 0.3  # at an ending; the thread that holds the lock may be stuck for good
-_made: collections.Counter[tuple[str, tuple[int, ...] | None]] = collections.Counter()
+_ALONE = Identity(0, 1, 0)
 _by_place: weakref.WeakValueDictionary[object, "Runtime"] = weakref.WeakValueDictionary()
 _never_freed: list[object] = []  # what a child inherits: freeing a device's events there crashes
+# One byte that forked children share, so that many workers over many epochs say it once.
+_copies_have_spoken = mmap.mmap(-1, 1)
 
 
-class State(enum.Enum):
-    NEW = enum.auto()
-    RUNNING = enum.auto()
-    CLOSING = enum.auto()
-    CLOSED = enum.auto()
-    FORKED = enum.auto()  # a copy in another process, which counts steps and sends nothing
+class NotStarted:
+    """A Logger starts at its first recording call, so that it can be made before its ranks are."""
+
+    def __init__(self, options: Options, *, is_copy: bool) -> None:
+        self.is_copy = is_copy  # from the process that made the Logger
+        self.has_copies = False
+        self.noted: Identity | None = _ALONE if options.logs_alone else None
+        self.finder: StoreFinder | None = None
+        self._options = options
+        self._previewing: threading.Thread | None = None
+
+    @property
+    def is_writer(self) -> bool:
+        return self.may_start() and self.identity().rank == self._options.writer_rank
+
+    def identity(self) -> Identity:
+        """It is noted while there is a process group, which may be gone by the start."""
+        if has_process_group() and not self._options.logs_alone:
+            self.noted = identity()
+            self.finder = self.finder or StoreFinder()
+        return self.noted or identity()
+
+    def may_start(self) -> bool:
+        """A copy is a rank's only if it has joined a process group. Other children are helpers."""
+        if self.is_copy:
+            return (self.noted is not None or has_process_group()) and not in_loader_worker()
+        return self._options.logs_alone or not in_loader_worker()
+
+    def was_run_by_copies(self) -> bool:
+        is_alone = not has_process_group() and self.noted is None
+        return self.has_copies and is_alone and (self._options.directory / "run.json").exists()
+
+    def preview(self, message: Message) -> None:
+        """Show a message at once, although the sinks are not open yet."""
+        # A child of mp.spawn looks like rank 0 until it has a process group.
+        is_sure = self.noted or launcher_identity() or not multiprocessing.parent_process()
+        if not (is_sure and self.is_writer):
+            return
+        message = dataclasses.replace(message, rank=self._options.writer_rank)
+
+        def show(sink: Any) -> None:
+            with contextlib.suppress(OSError, ValueError):
+                sink.preview(message)
+
+        for sink in self._options.sinks:
+            if hasattr(sink, "preview") and not (self._previewing and self._previewing.is_alive()):
+                self._previewing = start_thread("preview", show, sink)
+                self._previewing.join(1)  # the terminal may be blocked
+
+
+@dataclasses.dataclass
+class Inert:
+    """It counts steps and keeps nothing: it has closed, or is a copy in another process."""
+
+    ending: Ending | None = None  # None for a copy
+    live: Live | None = None  # what it was
+    is_writer: bool = False
+    was_closed: bool = False  # by the script, and not by the end of the process
+    has_spoken: bool = False
+
+    def attend(self, recorder: Recorder, keeps_values: bool) -> None:
+        # While a signal ends the process, other threads run on, and must not fail.
+        if self.ending and self.ending.status == "terminated":
+            return
+        if self.ending and self.was_closed:
+            raise RuntimeError("this Logger is closed; record before close(), or make a new one")
+        if keeps_values and not self.has_spoken:
+            self.has_spoken = True
+            if reason := self._why_not_kept():
+                notice(f"values recorded here are not kept: {reason}")
+
+    def _why_not_kept(self) -> str | None:
+        if self.ending:
+            return "the process is ending, and its Logger has closed"
+        if has_process_group():
+            return "this Logger had started in the parent; record only after the ranks are launched"
+        if _copies_have_spoken[0]:
+            return None
+        _copies_have_spoken[0] = 1
+        return "this is a child's copy of a Logger; log from a child with distlog.attach()"
 
 
 class Runtime:
-    """`lock` guards the recorder. Calls take it so that threads may record at once."""
+    """The recorder's lock guards changes of `stage` too."""
 
     def __init__(self, options: Options, start_step: int | None) -> None:
-        pairing = (options.name, options.ranks)
-        self.prefix = f"{zlib.crc32(repr(pairing).encode()):08x}/{_made[pairing]}"
-        _made[pairing] += 1
-        self._reset(options, State.NEW, start_step, is_copy=False)
-        self._note_identity()
+        stage = NotStarted(options, is_copy=False)
+        self._begin(options, stage)
+        if start_step is not None:
+            self.recorder.resume_at(start_step)
+        stage.identity()
         endings.watch(self)
 
-    def _reset(self, options: Options, state: State, start: int | None, *, is_copy: bool) -> None:
-        self.options, self.state, self.lock = options, state, threading.RLock()
+    def _begin(self, options: Options, stage: NotStarted | Inert) -> None:
+        self.options = options
+        self.stage: NotStarted | Live | Inert = stage
+        events = DiscardedEvents() if isinstance(stage, Inert) else EventQueue()
+        self.recorder = Recorder(options.every, events)
         self.intake = Intake(lambda: self.recorder.count)
-        keeps = state is State.NEW
-        self.recorder = Recorder(
-            options.every, options.is_watched, self._on_window, keeps_windows=keeps
+
+    def adjust(self, **changes: Any) -> None:
+        """Change options that no argument sets, before the start. For `attach` and for tests."""
+        assert isinstance(self.stage, NotStarted)
+        self.options = dataclasses.replace(self.options, **changes)
+        self.stage = NotStarted(self.options, is_copy=False)
+        self.stage.identity()
+
+    def attend(self, *, keeps_values: bool = True) -> None:
+        """For a call that holds the lock, when the recorder `needs_attention`."""
+        stage = self.stage
+        (self._start(stage) if isinstance(stage, NotStarted) else stage).attend(
+            self.recorder, keeps_values
         )
-        if start is not None:
-            self.recorder.resume_at(start)
-        self.ranks: tuple[int, ...] = ()  # that take part; empty where this process sends nothing
-        self.needs_attention = True  # false while a call has nothing to do but record
-        self._is_copy, self._has_copies, self._close_was_called = is_copy, False, False
-        self._inherits_group = False
-        self._background: Background | None = None
-        self._ending: Ending | None = None
-        self._finder: StoreFinder | None = None
-        self._identity: Identity | None = None
-        self._previewing: threading.Thread | None = None
-        self._noted_device: torch.device | bool | None = False
 
-    @property
-    def is_closed(self) -> bool:
-        # While the process ends, other threads and exit hooks run on, and must not fail.
-        ending = self._ending
-        return ending is not None and self._close_was_called and ending.status != "terminated"
-
-    def window(self, starts_clock: bool = True) -> Window:
-        """The calling thread's open window, for a call that holds `lock`."""
-        if self.needs_attention:
-            self._attend(starts_clock)
-        recorder = self.recorder
-        recorder.calls += 1
-        return recorder.window() if recorder.entered else recorder.training[-1]
-
-    def flush(self) -> None:
-        self.window(starts_clock=False)
-        self.recorder.flush()
-        self.intake.wake()
-
-    def submit(self, step: int, key: str, draft: Draft) -> None:
-        """Without `lock`, since it may wait for room."""
-        if self._background:
-            try:
-                self._background.media.submit(step, key, draft)
-            finally:
-                self.needs_attention = True
+    def save(self) -> tuple[int, Totals | None]:
+        """The count, and the totals at it if they are known."""
+        stage, recorder = self.stage, self.recorder
+        if isinstance(stage, Live):
+            return stage.save()
+        live = stage.live if isinstance(stage, Inert) else None
+        return recorder.count, (live and live.final_totals()) or recorder.saved_totals
 
     def message(self, level: str, text: str) -> None:
         """Waits for no lock, so any thread or signal handler may call it."""
-        if self.state is State.FORKED or in_loader_worker():
+        stage = self.stage
+        if isinstance(stage, Inert) and stage.ending is None:
             return
         text = mask_text(text)[:_MOST_MESSAGE]
         message = Message(self.recorder.count, self.intake.rank, level, text, time.time())
-        if self.state is State.CLOSED:
+        if isinstance(stage, Inert) and (stage.live is None or stage.live.has_stopped):
             if LEVELS[level] >= LEVELS["warning"]:
                 notice(f"[rank {message.rank}] {text}")
             return
         self.intake.put(message)
-        if self.state is State.NEW and self._may_start():
-            self._note_identity()
+        if isinstance(stage, NotStarted) and stage.may_start():
+            stage.identity()
             self._watch_process()
             if level != "debug":
-                self._preview(message)
+                stage.preview(message)
 
-    def close(self, error: BaseException | None, *, may_be_caught: bool = False) -> None:
-        if may_be_caught and isinstance(error, StopIteration):  # the usual end of a next() loop
-            if self._ending is None:
-                endings.if_uncaught(error, self._note_crash)
-            error = None
-        self._close_was_called = True
-        try:
-            self._begin_closing(Ending.of(error, self.options.timeout))
-        finally:
-            self.finish_closing()
-
-    def end_with_process(self, error: BaseException | None) -> None:
-        if self.state is State.NEW:
-            self._note_identity()
-            # Not the Logger that mp.spawn's parent made on import and never used.
-            if not len(self.intake) and (self._identity or identity()).world_size == 1:
-                return
-        self._begin_closing(Ending.of(error, self.options.timeout))
-
-    def end_by_signal(self, ending: Ending) -> None:
-        """On a thread of its own, while the main thread is stuck or stands still."""
-        streams.select(self.recorder.device)
-        if self._ending is not None:
-            self._ending.bring_forward(ending)
-        elif self.state is not State.NEW or len(self.intake):
-            self._begin_closing(ending)
-        self.finish_closing()
-
-    def flush_for_interrupt(self, where: str) -> None:
-        """On a thread of its own, when Ctrl-C has not reached the script."""
-        if self.state is State.RUNNING and self.lock.acquire(timeout=_LOCK_WAIT):
-            try:
-                self.intake.say("warning", f"Ctrl-C is waiting for the call at {where} to return")
-                streams.select(self.recorder.device)
-                with contextlib.suppress(RuntimeError):  # the Logger has closed, or a device broke
-                    self.flush()
-            finally:
-                self.lock.release()
-
-    def finish_closing(self) -> None:
-        if self._background and self._ending:
-            self._background.dispatcher.end(self._ending)  # in case Ctrl-C cut `_seal` short
-            self._background.dispatcher.join(self._ending)
-            self._background.stop()
-        if self.state is not State.FORKED:
-            self.state = State.CLOSED
-        if self._finder:
-            self._finder.release()
-        endings.forget(self)
-
-    def after_fork(self, in_child: bool) -> None:
-        self._has_copies = True
-        if in_child:
-            _never_freed.append(dict(vars(self)))
-            if self._background:
-                self._background.fatal_stacks.disable()
-            self.__setstate__(self._copied_state(may_start=not has_process_group()), watch=False)
-            self._inherits_group = has_process_group()
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        self._has_copies = True
-        return self._copied_state(may_start=True)
-
-    def __setstate__(self, state: tuple[Any, ...], watch: bool = True) -> None:
-        self.prefix, options, own_state, start = state
-        self._reset(options, own_state, start, is_copy=True)
-        if watch and own_state is State.NEW:
-            endings.watch(self)
-
-    def _copied_state(self, *, may_start: bool) -> tuple[Any, ...]:
-        """A launcher's children each start a Logger that their parent only made."""
-        if self.state is State.NEW and may_start:
-            start = self.recorder.start
-            return self.prefix, self.options, State.NEW, start and start.step
-        options = dataclasses.replace(self.options, sinks=[], formulas={})
-        return self.prefix, options, State.FORKED, self.recorder.count
-
-    def _may_start(self) -> bool:
-        """A copy is a rank's only if it has joined a process group. Other children are helpers."""
-        is_rank = not self._is_copy or self._identity is not None or has_process_group()
-        return is_rank and not in_loader_worker()
-
-    def _begin_closing(self, ending: Ending) -> None:
-        has_lock = self.lock.acquire(timeout=_LOCK_WAIT if ending.cause else self.options.timeout)
-        try:
-            if self._ending is not None and ending.cause:  # as when Ctrl-C interrupted close()
-                self._ending.bring_forward(ending)
-            if self._ending is not None or self.state is State.FORKED:
-                return
-            if self.state is State.NEW and has_lock and not self._was_run_by_copies():
-                try:
-                    self._start()
-                except BaseException:
-                    self._ending, self.needs_attention = ending, True
-                    raise
-            if self.state in (State.NEW, State.RUNNING):  # a copy may have found that it is no rank
-                self._ending, self.state, self.needs_attention = ending, State.CLOSING, True
-                self._seal(ending)
-        finally:
-            ending.is_sealed = True
-            self.intake.wake()
-            if has_lock:
-                self.lock.release()
-
-    def _note_crash(self, error: BaseException) -> None:
-        """For an error that close() took for the end of a loop. Only the disk can still be told."""
-        if attempt := self._background and self._background.attempt:
-            ending, own = Ending.of(error, self.options.timeout), self.intake.rank
-            message = mask_text(f"rank {own} {ending.cause}")
-            alert = Alert("crash", self.recorder.count, (own,), message, time.time())
-            amending = start_thread("ending", attempt.directory.amend, alert, {"status": "crashed"})
-            amending.join(ending.time_left())
-
-    def _was_run_by_copies(self) -> bool:
-        is_alone = not has_process_group() and self._identity is None
-        return self._has_copies and is_alone and (self.options.directory / "run.json").exists()
-
-    def _seal(self, ending: Ending) -> None:
-        if (background := self._background) is None:
-            return
-        if ending.cause:
-            kind = "crash" if ending.status == "crashed" else "signal"
-            self.intake.alert(kind, f"rank {self.intake.rank} {ending.cause}")
-        background.dispatcher.end(ending)  # first, so that it ends on time if the device hangs
-        try:
-            for window in self.recorder.finish(is_orderly=ending.status == "finished"):
-                for batch in window.tally.batches if window.tally else ():
-                    if batch.needs_fence:
-                        batch.mark(None)
-            while ending.may_wait_for_device() and self._collect():
-                time.sleep(0.001)
-            if stuck := background.media.collect():
-                ending.losses.append(f"{stuck} media item(s) that the device had not finished")
-        except RuntimeError as error:  # a broken device must not hide the script's own error
-            ending.losses.append(f"what the device still held ({describe(error)})")
-
-    def _attend(self, starts_clock: bool) -> None:
-        if self.is_closed:
-            raise RuntimeError("this Logger is closed; record before close(), or make a new one")
-        if (reason := self._why_not_kept()) and self.intake.is_new(reason):
-            notice(f"values recorded here are not kept: {reason}")
-        if self.state is State.NEW:
-            self._start()
-        attempt = self._background and self._background.attempt
-        if attempt and attempt.directory.refusal:
-            raise attempt.directory.refusal
-        is_running = self.recorder.start_clock(starts_clock)
-        is_waiting = attempt and attempt.directory.is_waiting_for_lock
-        self.needs_attention = bool(self._collect() or is_waiting or not is_running or self._ending)
-
-    def _why_not_kept(self) -> str | None:
-        """Where the script could well expect that they are."""
-        if self._ending and self._ending.status != "terminated":
-            return "the process is ending, and its Logger has closed"
-        if self.state is State.FORKED and has_process_group() and not self._inherits_group:
-            return "this Logger had started in the parent; record only after the ranks are launched"
-        return None
-
-    def _collect(self) -> bool:
-        """Take in what the device has finished, and say whether anything is left."""
-        if streams.is_capturing(self.recorder.device):
-            return True
-        media_left = self._background is not None and self._background.media.collect() > 0
-        return not self.recorder.collect() or media_left
-
-    def _on_window(self, waiting: int) -> None:
-        if self.recorder.untimed:
-            self.needs_attention = True
-        if self._background and self._noted_device != self.recorder.device:
-            self._noted_device = self.recorder.device
-            self._background.note_device(self.recorder.device)
-        if self._finder and self._finder.is_served_here:
-            self._finder.look()
-        self.intake.hurry(waiting)
-
-    def _note_identity(self) -> None:
-        """While there is a process group: it may be gone by the time this Logger starts."""
-        if has_process_group():
-            self._identity = identity()
-            self._finder = self._finder or StoreFinder()
+    def _start(self, stage: NotStarted) -> Live | Inert:
+        if not stage.may_start():
+            self.stage, self.recorder.events = Inert(), DiscardedEvents()
+            return self.stage
+        options, own = self.options, stage.identity()
+        place = (options.name, options.directory)
+        if (earlier := _by_place.get(place)) is not None:
+            earlier.close(None)  # a notebook's cell, run again
+        self._watch_process()
+        with endings.signals.interrupts_deferred():  # half a start could not be closed
+            self.stage = Live(options, own, stage.finder or StoreFinder(), self.recorder, self.intake)
+        _by_place[place] = self
+        return self.stage
 
     def _watch_process(self) -> None:
         endings.watch(self)
         if self.options.signals:
             endings.signals.arm(self, interrupts=not endings.is_interactive())
 
-    def _preview(self, message: Message) -> None:
-        """Show a message at once, although the sinks are not open yet."""
-        # A child of mp.spawn looks like rank 0 until it has a process group.
-        is_sure = self._identity or launcher_identity() or not multiprocessing.parent_process()
-        own = (self._identity or identity()).rank
+    # Endings
 
-        def show(console: Console) -> None:
-            with contextlib.suppress(OSError, ValueError):
-                console.preview(dataclasses.replace(message, rank=own))
+    def close(self, error: BaseException | None, *, may_be_caught: bool = False) -> None:
+        if may_be_caught and isinstance(error, StopIteration):  # the usual end of a next() loop
+            if not isinstance(self.stage, Inert):
+                endings.if_uncaught(error, self._note_crash)
+            error = None
+        try:
+            self._begin_closing(Ending.of(error, self.options.timeout))
+        finally:
+            if isinstance(self.stage, Inert):
+                self.stage.was_closed = True
+            self.finish_closing()
 
-        for sink in self.options.sinks if is_sure and own == self.options.writer_rank else ():
-            if isinstance(sink, Console) and not (self._previewing and self._previewing.is_alive()):
-                self._previewing = start_thread("preview", show, sink)
-                self._previewing.join(1)  # the terminal may be blocked
+    def end_with_process(self, error: BaseException | None) -> None:
+        stage = self.stage
+        # Not the Logger that mp.spawn's parent made on import and never used.
+        is_alone = isinstance(stage, NotStarted) and stage.identity().world_size == 1
+        if len(self.intake) or not is_alone:
+            self._begin_closing(Ending.of(error, self.options.timeout))
 
-    def _start(self) -> None:
-        if not self._may_start():
-            self.__setstate__(self._copied_state(may_start=False))
-            return
-        self._note_identity()
-        options, own = self.options, self._identity or identity()
-        ranks = options.ranks or tuple(range(own.world_size))
-        if ranks[-1] >= own.world_size:
-            raise ValueError(
-                f"ranks includes {ranks[-1]}, but this job has {own.world_size} rank(s); if it has "
-                "more, record only after init_process_group() or fabric.launch()"
-            )
-        place = (options.name, options.directory)
-        if (earlier := _by_place.get(place)) is not None:
-            earlier.close(None)  # a notebook's cell, run again
-        self.intake.rank, self._finder = own.rank, self._finder or StoreFinder()
-        connect = functools.partial(
-            self._finder.connect, self.prefix, own.world_size, options.timeout
-        )
-        self._watch_process()
-        with endings.signals.interrupts_deferred():  # half a start could not be closed
-            self._background = Background(options, own, ranks, self.recorder, self.intake, connect)
-            self.ranks, self.state = ranks if own.rank in ranks else (), State.RUNNING
-        _by_place[place] = self
+    def end_by_signal(self, ending: Ending) -> None:
+        """On a thread of its own, while the main thread is stuck or stands still."""
+        streams.select(self.recorder.clock.device)
+        if isinstance(stage := self.stage, Inert) and stage.ending:
+            stage.ending.bring_forward(ending)
+        elif len(self.intake) or not isinstance(stage, NotStarted):
+            self._begin_closing(ending)
+        self.finish_closing()
+
+    def flush_for_interrupt(self, where: str) -> None:
+        """On a thread of its own, when Ctrl-C has not reached the script."""
+        recorder = self.recorder
+        if isinstance(self.stage, Live) and recorder.lock.acquire(timeout=_LOCK_WAIT):
+            try:
+                self.intake.say("warning", f"Ctrl-C is waiting for the call at {where} to return")
+                recorder.flush_without_device()
+                self.intake.wake()
+            finally:
+                recorder.lock.release()
+
+    def finish_closing(self) -> None:
+        stage = self.stage
+        if isinstance(stage, Inert) and stage.live and stage.ending:
+            stage.live.finish_closing(stage.ending)
+        elif isinstance(stage, NotStarted) and stage.finder:
+            stage.finder.release()
+        endings.forget(self)
+
+    def _begin_closing(self, ending: Ending) -> None:
+        recorder = self.recorder
+        has_lock = recorder.lock.acquire(timeout=_LOCK_WAIT if ending.cause else self.options.timeout)
+        try:
+            stage = self.stage
+            try:
+                if isinstance(stage, NotStarted) and has_lock and not stage.was_run_by_copies():
+                    stage = self._start(stage)
+            finally:
+                if not isinstance(stage, Inert):
+                    live = stage if isinstance(stage, Live) else None
+                    self.stage, recorder.needs_attention = Inert(ending, live, stage.is_writer), True
+            if isinstance(stage, Live):
+                stage.begin_closing(ending)
+            elif isinstance(stage, Inert) and stage.ending and ending.cause:
+                stage.ending.bring_forward(ending)  # as when Ctrl-C interrupted close()
+        finally:
+            ending.is_sealed, recorder.events = True, DiscardedEvents()
+            self.intake.wake()
+            if has_lock:
+                recorder.lock.release()
+
+    def _note_crash(self, error: BaseException) -> None:
+        if isinstance(self.stage, Inert) and self.stage.live:
+            self.stage.live.note_crash(Ending.of(error, self.options.timeout))
+
+    # Copies in other processes
+
+    def after_fork(self, in_child: bool) -> None:
+        # In a rank's child, the parent's process group is still there.
+        state = self._for_a_copy(is_ranks_child=dist.is_available() and dist.is_initialized())
+        if in_child:
+            _never_freed.append(dict(vars(self)))
+            if isinstance(self.stage, Live):
+                self.stage.fatal_stacks.disable()
+            self._become_copy(*state)
+
+    def __getstate__(self) -> tuple[Options, Start | None, bool]:
+        return self._for_a_copy(is_ranks_child=has_process_group())
+
+    def __setstate__(self, state: tuple[Options, Start | None, bool]) -> None:
+        self._become_copy(*state)
+        if isinstance(self.stage, NotStarted):
+            endings.watch(self)
+
+    def _for_a_copy(self, *, is_ranks_child: bool) -> tuple[Options, Start | None, bool]:
+        """A launcher's children each start a Logger that their parent only made."""
+        if isinstance(self.stage, NotStarted):
+            self.stage.has_copies = True
+            if not is_ranks_child:
+                return self.options, self.recorder.start, True
+        options = dataclasses.replace(self.options, sinks=[], formulas={}, mesh=None)
+        return options, Start(self.recorder.count), False
+
+    def _become_copy(self, options: Options, start: Start | None, may_start: bool) -> None:
+        self._begin(options, NotStarted(options, is_copy=True) if may_start else Inert())
+        if start is not None:
+            self.recorder.resume_at(start.step, start.totals)

@@ -21,7 +21,7 @@ from distlog import sinks
 from distlog.job.store import group_store
 from distlog.logger import output_queue
 from distlog.logger.send import mailbox, outbox
-from distlog.logger.send.partial import Position
+from distlog.logger.send.mailbox import Position
 from distlog.run import manifest
 from distlog.run.writing.directory import RunDirectory
 from tests.support.logs import alerts, own_steps, quiet, train, written
@@ -213,7 +213,7 @@ def send_garbage(rank, directory):
         train(log, 1)
         until(lambda: written(directory))
         if rank == 1:
-            store = dist.PrefixStore(f"distlog/{log._runtime.prefix}", group_store())
+            store = dist.PrefixStore(f"distlog/{log._runtime.options.store_prefix}", group_store())
             frames = mailbox.framed(pickle.dumps(Explosive()))
             box = mailbox.pack_box(
                 1, mailbox.Box(b"12345678", mailbox.BEHIND, Position(), 0, frames)

@@ -47,7 +47,6 @@ def test_no_time_is_lost_while_other_threads_time_and_windows_close(tmp_path, mo
             log.step()
         for thread in threads:
             thread.join()
-        assert len(log._runtime.recorder.laps) < 300
         log.step()
     assert 2 * sum(written(tmp_path, "time/work").values()) == 9000
 

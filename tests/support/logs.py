@@ -1,6 +1,10 @@
 """Shorthands for tests of the Logger."""
 
+import math
+
 import distlog
+from distlog.logger.send import mailbox
+from distlog.logger.write import points, windows
 
 
 def quiet(directory, **options):
@@ -29,3 +33,21 @@ def written(directory, key="loss"):
         return distlog.read(directory).series(key)
     except FileNotFoundError:
         return {}
+
+
+def rows_of(memory):
+    return [record for record in memory.records if isinstance(record, distlog.sinks.Row)]
+
+
+# The seam through which tests change the Logger's clocks.
+
+
+def quicken(tick):
+    """For a whole process, so that short pauses vary the order in which windows arrive."""
+    mailbox.TICK = points.QUIET = tick
+    windows.RESTING = math.inf
+
+
+def with_row_timeout(log, seconds):
+    """Rows wait no longer than this for a late rank, though `close()` still waits `timeout`."""
+    log._runtime.adjust(row_timeout=seconds)

@@ -20,7 +20,9 @@ class DeathWatch:
     ) -> None:
         """`is_running` knows of the ranks on this host, and gives None for the others."""
         self.lost: dict[int, float] = {}  # when each was last heard; if heard again, it is back
-        self._roster, self._heartbeat, self._is_running = roster, heartbeat, is_running
+        self._roster = roster
+        self._heartbeat = heartbeat
+        self._is_running = is_running
         self._held: list[Alert] = []
         self._held_since = math.inf
         self._gone_since: dict[int, float] = {}
@@ -32,18 +34,20 @@ class DeathWatch:
 
     def check(
         self, own_rank: int, polled: float, now: float, *, final: bool = False
-    ) -> tuple[Finding | None, list[Alert]]:
-        """A `lost` alert if any is due, and the alerts that may follow it.
+    ) -> tuple[list[Finding], list[Alert]]:
+        """The `lost` and `returned` alerts that are due, and the alerts that may follow them.
 
         The latest complete reading of all ranks' boxes began at `polled`.
         """
         roster = self._roster
+        found = []
+        if back := sorted(rank for rank, heard in self.lost.items() if heard != roster.heard[rank]):
+            away = max(roster.heard[rank] - self.lost.pop(rank) for rank in back)
+            message = f"{roster.where(back)} answered again after {away:.0f} s, and was not lost"
+            found.append(Finding("returned", message, back))
         if not (final or self._held or polled - self._checked >= self._heartbeat):
-            return None, []
+            return found, []
         self._checked = polled
-        self.lost = {
-            rank: heard for rank, heard in self.lost.items() if heard == roster.heard[rank]
-        }
         others = roster.present - self.lost.keys() - {own_rank}
         is_over = final or now - self._held_since >= LONGEST_HOLD
         quiet = roster.silence
@@ -60,7 +64,7 @@ class DeathWatch:
         if is_over or self.lost or not others:
             released = sorted(self._held, key=lambda alert: (alert.kind != "crash", alert.time))
             self._held, self._held_since = [], math.inf
-        return self._finding(lost) if lost else None, released
+        return found + [self._finding(lost)] if lost else found, released
 
     def _is_lost(self, rank: int, polled: float, now: float, quiet: float) -> bool:
         is_running = self._is_running(rank)
@@ -70,11 +74,13 @@ class DeathWatch:
         return not is_running and polled > self._gone_since.setdefault(rank, now)
 
     def _finding(self, lost: list[int]) -> Finding:
-        step = max(self._roster.counts[rank] for rank in lost)
+        """It stands where the other ranks have got to: with fast steps, news is many steps old."""
+        counts = self._roster.counts
+        since = max(counts[rank] for rank in lost)
+        summary = f"{self._roster.where(lost)} vanished without closing, last heard at step {since}"
         message = (
-            f"{self._roster.where(lost)} vanished without closing, last heard at step {step}. "
-            f"A segfault or an abort leaves its stack in logs/rank{lost[0]}.log; with none there, "
+            f"{summary}. A segfault or an abort leaves its stack in logs/rank{lost[0]}.log; with none there, "
             "suspect SIGKILL (as when the host runs out of memory), os._exit or a dead host. "
             "Later rows hold only the other ranks' values"
         )
-        return Finding("lost", message, lost, step)
+        return Finding("lost", message, lost, max(counts.values()), since=since, summary=summary)

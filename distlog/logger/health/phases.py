@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from distlog.logger.send.partial import Heading, Partial, Rule
+from distlog.logger.send.partial import Heading, Partial
 from distlog.logger.write.roster import Roster
 from distlog.logger.write.rows import Finding
 from distlog.primitives.collectives.rollcall import contrast
@@ -26,14 +26,16 @@ class _Entries:
 class PhaseWatch:
     def __init__(self, roster: Roster, lag: float) -> None:
         """`lag` is the longest that news from a live rank takes to arrive."""
-        self._roster, self._lag = roster, lag
+        self._roster = roster
+        self._lag = lag
         self._rows: dict[str, dict[int, _Entries]] = {}
         self._unchecked: dict[str, float] = {}
         self._reported: set[str] = set()
 
     def see(self, heading: Heading, window: Partial, now: float) -> None:
-        (step, phase), span = heading.id, window.by_rank.get((Rule.SPAN, ""))
-        if span is None or heading.entered_at is not None or phase in self._reported:
+        step, phase = heading.step, heading.phase
+        spans = [report.span for report in window.reports if report.span]
+        if not spans or heading.is_pinned or phase in self._reported:
             return
         if len(self._rows) >= _MOST_PHASES and phase not in self._rows:
             self._unchecked.pop(oldest := next(iter(self._rows)), None)
@@ -41,7 +43,8 @@ class PhaseWatch:
         rows = self._rows.setdefault(phase, {})
         row = rows.setdefault(step, _Entries())
         row.ranks |= window.senders
-        row.began, row.ended = min(row.began, *span.first), max(row.ended, *span.second)
+        row.began = min(row.began, *[began for began, _ in spans])
+        row.ended = max(row.ended, *[ended for _, ended in spans])
         if len(rows) > _MOST_ROWS:
             del rows[min(rows)]
         self._unchecked[phase] = now

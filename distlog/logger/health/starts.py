@@ -1,28 +1,25 @@
-"""Noticing a resume that only some ranks, or only some rows, knew of."""
+"""Noticing ranks that disagree about where they count from, or about their schedule."""
 
-from distlog.logger.send.partial import Heading, Partial
+from collections.abc import Iterator, Mapping
+
+from distlog.logger.send.partial import Heading, Origin, Start
 from distlog.logger.write.rows import Finding
+from distlog.primitives.collectives.rollcall import contrast
 
 
 class StartWatch:
     def __init__(self, resumes: bool) -> None:
         """`resumes` says that earlier attempts have left rows."""
         self._resumes = resumes
-        self._first: tuple[int, int] | None = None
-        self._resumed_from = 0
-        self._has_logged_at_zero = self._reported = False
+        self._first: tuple[int, int] | None = None  # a rank, and its start
+        self._has_logged_at_zero = False
 
-    def see(self, heading: Heading, window: Partial) -> Finding | None:
-        """At most one finding in a job."""
-        start, step, rank = heading.start, heading.id.step, min(window.senders)
-        if self._reported or heading.entered_at is not None:
-            return None
-        self._has_logged_at_zero |= step == 0
-        found = None
-        if step > start.step:
-            self._resumed_from = max(self._resumed_from, start.step)
-        # Ranks may well give their first step(to=) different counts.
-        if step > start.step and not start.is_inferred:
+    def note_partial(self, heading: Heading) -> None:
+        self._has_logged_at_zero |= heading.step == 0 and not heading.is_pinned
+
+    def see(self, rank: int, start: Start) -> Iterator[Finding]:
+        # Ranks may well give their first step different counts.
+        if start.origin in (Origin.NONE, Origin.GIVEN):
             other, theirs = self._first = self._first or (rank, start.step)
             if theirs != start.step:
                 message = (
@@ -30,13 +27,21 @@ class StartWatch:
                     f"{start.step}, so rows mix different steps; call load_state_dict(), or pass "
                     "start_step=, on every rank"
                 )
-                found = Finding("step_mismatch", message, sorted([other, rank]))
-        if not found and self._resumes and self._has_logged_at_zero and self._resumed_from:
+                yield Finding("step_mismatch", message, sorted([other, rank]), once="start")
+        is_resumed = self._resumes and start.step and start.origin is not Origin.FABRIC
+        if is_resumed and self._has_logged_at_zero:
             message = (
                 f"values were logged at step 0 before this attempt knew that it resumes from step "
-                f"{self._resumed_from}; pass start_step=, or call load_state_dict(), before "
-                "recording"
+                f"{start.step}; pass start_step=, or call load_state_dict(), before recording"
             )
-            found = Finding("step_mismatch", message, [rank])
-        self._reported = found is not None
-        return found
+            yield Finding("step_mismatch", message, [rank], once="start")
+
+
+def different_schedules(every: Mapping[int, str], writer: int) -> Finding | None:
+    if odd := [rank for rank, own in every.items() if own != every[writer]]:
+        message = (
+            f"every is {contrast(sorted(every.items()))}, so all ranks' windows follow the "
+            f"writer's, {every[writer]}; give every rank the same"
+        )
+        return Finding("step_mismatch", message, odd, once="every")
+    return None

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from distlog.job.ranks import name_ranks
-from distlog.logger.send.partial import STEP_TIME
+from distlog.run.keys import STEP_TIME
 from distlog.logger.write.automatic import ByRank
-from distlog.logger.write.rows import Draft, Finding
+from distlog.logger.write.rows import DraftRow, Finding
 from distlog.sinks.formatting import seconds
 
 WINDOWS = 3
@@ -22,7 +22,7 @@ class StragglerWatch:
         self._streaks: dict[tuple[str, int], int] = {}
         self._blamed: dict[tuple[str, int], int] = {}  # windows of good behaviour since
 
-    def __call__(self, draft: Draft) -> Iterator[Finding]:
+    def __call__(self, draft: DraftRow) -> Iterator[Finding]:
         """A finding when, with this training row, ranks have become stragglers."""
         row = draft.automatic
         if not draft.is_first or STEP_TIME not in row.timings:

@@ -1,1 +1,1 @@
-"""What runs on the caller's thread: windows, phases, timers and media."""
+"""What runs on the caller's threads: the count, the clock, phases and waiting media."""

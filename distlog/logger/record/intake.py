@@ -1,4 +1,4 @@
-"""The queue into the dispatcher, and the way any thread raises an alert."""
+"""The dispatcher's queue for all but values, and the way any thread raises an alert."""
 
 import contextlib
 import errno
@@ -12,7 +12,7 @@ from distlog.job.threads import on_own_thread
 from distlog.run.records import Alert, Message
 from distlog.run.secrets import mask_text
 
-BUSY, _CROWDED, _MOST_QUEUED = 64, 512, 100_000
+_BUSY, _CROWDED, _MOST_QUEUED = 64, 512, 100_000
 _QUIET_PERIOD = 600.0
 
 
@@ -27,7 +27,7 @@ class Intake:
         self.rank = 0
         self.dropped = 0
         self.is_served = False
-        self._step = step
+        self.step = step
         self._items: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._last_seen: dict[Hashable, float] = {}
@@ -39,12 +39,10 @@ class Intake:
     def put(self, item: Any) -> None:
         """Wakes no one while the queue is short: the dispatcher comes by itself, in batches."""
         if len(self) >= _MOST_QUEUED:
-            return self.count_dropped()
+            self.count_dropped()
+            return
         self._items.put(item)
-        return self.hurry(len(self))
-
-    def hurry(self, waiting: int) -> None:
-        if waiting >= BUSY and self.is_served:
+        if (waiting := len(self)) >= _BUSY and self.is_served:
             self.wake()
             if waiting >= _CROWDED and not on_own_thread():
                 # The dispatcher does no I/O, so it is behind only when a loop with no real work
@@ -71,14 +69,28 @@ class Intake:
         ranks: Iterable[int] | None = None,
         step: int | None = None,
         once: Hashable = None,
+        **facts: Any,
     ) -> None:
+        """With `once`, it is not repeated while that trouble lasts. `facts` are Alert's fields."""
         if once is None or self.is_new((kind, once)):
-            about = (self.rank,) if ranks is None else tuple(ranks)
-            at = self._step() if step is None else step
-            self._items.put(Alert(kind, at, about, mask_text(message), time.time()))
+            self._items.put(self.alert_of(kind, message, ranks, step, **facts))
+
+    def alert_of(
+        self,
+        kind: str,
+        message: str,
+        ranks: Iterable[int] | None = None,
+        step: int | None = None,
+        summary: str = "",
+        **facts: Any,
+    ) -> Alert:
+        about = (self.rank,) if ranks is None else tuple(ranks)
+        at = self.step() if step is None else step
+        message, summary = mask_text(message), mask_text(summary)
+        return Alert(kind, at, about, message, time.time(), summary=summary, **facts)
 
     def say(self, level: str, text: str) -> None:
-        self._items.put(Message(self._step(), self.rank, level, text, time.time()))
+        self._items.put(Message(self.step(), self.rank, level, text, time.time()))
 
     def warn_once(self, topic: Hashable, text: str) -> None:
         """A warning for the sinks, unless one on this topic has been given lately."""

@@ -1,350 +1,349 @@
-"""The recording threads' side of a Logger: the count, the open windows and the step clock.
+"""The recording threads' side of a Logger: the count, and where each value goes.
 
-A KeyboardInterrupt can land anywhere in here. So each change that matters is made by one last
-assignment or append, and what comes before it can be done again.
+It knows nothing of windows. It seals what each step recorded and puts it on a queue, and the
+dispatcher makes windows of those steps. So a window can be closed while these threads are stuck.
+
+A KeyboardInterrupt can land between any two lines here, and must cost at most that call.
 """
 
+import dataclasses
 import math
+import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
 from distlog.job.checks import whole_number
 from distlog.job.device import streams
-from distlog.job.device.clock import Mark, Span, Stopwatch, mark
 from distlog.job.device.memory import allocator_figures
-from distlog.logger.record.window import Phase, Window
-from distlog.logger.send.partial import AMOUNT_KEYS, DATA_WAIT, UNITS, Heading, Start, WindowId
+from distlog.logger.record.clock import DATA_WAIT, PAUSED, TOTAL, Clock, Laps, Moment
+from distlog.logger.record.events import Amounts, EventQueue, Flush, Point, Step, Tail
+from distlog.logger.send.partial import AMOUNT_KEYS, Heading, Kind, Origin, Start, Totals
 from distlog.primitives.every import Every, next_due
-from distlog.primitives.stats.samples import LARGEST_INT, Checked, checked_weight
+from distlog.primitives.stats.accumulator import Accumulator
+from distlog.primitives.stats.samples import LARGEST_INT, checked_amount
 from distlog.run.records import Progress
 
-UNTIMED = "_untimed"  # precedes the key of an amount whose step the clock partly missed
+NO_AMOUNTS: Amounts = (None, None, None)
 _EVERY_THREAD = 0
-_MOST_PLAIN = 16  # steps in a row that do not look for a newly used accelerator
+_ROW_COST = 20  # of finishing and writing a row, in the units of `Batch.cost`
+_LOOK_EVERY = 16  # steps between looks for a newly used accelerator
+_MOST_PHASE_POINTS = 64
+
+
+@dataclasses.dataclass
+class PointValues:
+    """One rank's values for one phase and step."""
+
+    open: Accumulator
+    sent: Accumulator  # those of earlier entries, for the phase's StreamingMeans
+
+
+@dataclasses.dataclass(eq=False)
+class Phase:
+    """One entry of a phase."""
+
+    heading: Heading
+    thread: int
+    values: PointValues
+    began: Moment | None  # None once its time has been taken
+    began_on_the_wall: float
+    laps: Laps = dataclasses.field(default_factory=Laps)
+    has_ended: bool = False
 
 
 class Recorder:
-    """Changed only under the runtime's lock. The dispatcher takes closed windows without it."""
+    """Changed only under `lock`."""
 
-    def __init__(
-        self,
-        every: Every,
-        is_watched: Callable[[str], object] | None,
-        on_close: Callable[[int], None] = lambda waiting: None,
-        *,
-        keeps_windows: bool = True,
-    ) -> None:
-        """`on_close` is told how many windows wait for the dispatcher."""
-        self.count = self.calls = 0
-        self.flushed_at = -1
-        self.start: Start | None = None
-        self.device: torch.device | None = None  # None until the process uses an accelerator
-        self.has_stepped = False
-        # The last is the open one.
-        self.training = deque([Window("", is_watched)], None if keeps_windows else 1)
-        self.phases: dict[Phase, None] = {}  # until the dispatcher has taken them
-        self.untimed: deque[Window] = deque()  # closed, but the device has yet to reach their end
-        # Timers' names and seconds for the open training window. Appending needs no lock.
-        self.laps: list[tuple[str, float]] = []
-        self.raised_in: dict[
-            str, int
-        ] = {}  # timers, each with the count when its block last raised
-        self._every, self._is_watched, self._on_close = every, is_watched, on_close
-        self._keeps_windows = keeps_windows
+    def __init__(self, every: Every, events: EventQueue) -> None:
+        self.lock = threading.RLock()
+        self.events = events
+        self.clock = Clock()
+        self.training = Accumulator()
         self.entered: dict[int, Phase] = {}  # by the thread whose values they take
-        self._stepping_thread = threading.get_ident()
-        self._due: int | None = None  # the next step that closes a window
-        self._plain_until: float = 0  # steps before this one cannot close a window
-        self._first_step: tuple[float, int] | None = None
-        self._close_is_held = self._saw_step_begin = False
-        # The keys and the timers' names of each window that was closed at this count.
-        self._keys_at_count: list[tuple[Iterable[str], Iterable[str]]] = []
-        self._paused = Stopwatch()
-
-    def window(self) -> Window:
-        """Where this thread's values go."""
-        if entered := self.entered:
-            phase = entered.get(threading.get_ident()) or entered.get(_EVERY_THREAD)
-            if phase and not phase.heading:
-                return phase
-        return self.training[-1]
-
-    def progress(self, total_steps: int | None) -> Progress:
-        left, phase = None, self.entered.get(_EVERY_THREAD)
-        # Wall time per step, so validation counts. The first step, with its warm-up, does not.
-        if total_steps and self._first_step and self.count > self._first_step[1]:
-            since, first = self._first_step
-            pace = (time.monotonic() - since) / (self.count - first)
-            left = max(total_steps - self.count, 0) * pace
-        return Progress(
-            (self.start or Start()).step, self.count, phase.phase if phase else None, left
-        )
+        self.count = 0
+        self.calls = 0  # only so that the writer can tell a stall
+        self.start: Start | None = None
+        self.steps = 0  # that this attempt has sealed
+        self.needs_attention = True  # false while a call has nothing to do but record
+        self._every = every
+        self._due: float = -1  # the next step that closes a window, once that is known
+        self._sealed = 0  # the count, unless Fabric has named a step that step() is yet to end
+        self._first = (0, 0.0)  # the count after the first step, and when that was
+        self._stepping_thread: int | None = threading.get_ident()
+        self.counts_itself = False  # whether step() has been called
+        self._is_named = False  # whether Fabric has moved the count since the last step()
+        self._points = Accumulator()
+        self._point_step = -1
+        self._phase_points: dict[tuple[str, int], PointValues] = {}
 
     @property
     def due(self) -> bool:
         return next_due(self._every, self.count) == self.count + 1
 
-    def resume_at(self, step: int) -> None:
-        if self.has_stepped:
+    @property
+    def saved_totals(self) -> Totals | None:
+        """Those of the loaded checkpoint, until the first step outdates them."""
+        return self.start.totals if self.start and not self.steps else None
+
+    def progress(self, total_steps: int | None) -> Progress:
+        left, phase = None, self.entered.get(_EVERY_THREAD)
+        first, since = self._first
+        # Wall time per step, so validation counts. The first step, with its warm-up, does not.
+        if total_steps and self.steps and self.count > first:
+            pace = (time.monotonic() - since) / (self.count - first)
+            left = max(total_steps - self.count, 0) * pace
+        start = self.start.step if self.start else 0
+        return Progress(start, self.count, phase.heading.phase if phase else None, left)
+
+    def resume_at(self, step: int, totals: Totals | None = None) -> None:
+        if self.steps:
             raise RuntimeError("load_state_dict came after step(); load before the first step")
-        self.count, self.start, self.flushed_at = step, Start(step, is_given=True), -1
+        self.start = Start(step, Origin.GIVEN, totals)
+        self.count = self._sealed = step
 
-    def start_clock(self, is_wanted: bool) -> bool:
-        """Start it unless this call is inside a phase, and say whether it is running."""
-        if is_wanted and (window := self.window()).began is None and not window.phase:
-            window.began = self.now()
-        return self.training[-1].began is not None
+    # Values
 
-    def now(self, replaced: Mark | None = None) -> Mark:
-        if self.device is None:
-            self.device = streams.active_accelerator()
-        return mark(self.device, replaced)
+    def phase(self) -> Phase | None:
+        """The phase that takes this thread's values."""
+        entered = self.entered
+        phase = entered.get(threading.get_ident()) or entered.get(_EVERY_THREAD)
+        return None if phase is None or phase.has_ended else phase
 
-    def begin_timing(self, window: Window, host: bool) -> Mark | float:
-        if not self.has_stepped:  # later, steps look for an accelerator, which is often enough
-            self._saw_step_begin |= not window.phase and not window.values.ops
-            self.device = self.device or (None if host else streams.active_accelerator())
-        return time.perf_counter() if host or self.device is None else mark(self.device)
+    def values(self, step: int | None) -> Accumulator:
+        """Where this thread's values go. With a step, call `send_point` after adding them."""
+        phase = self.phase() if self.entered else None
+        if step is None:
+            return phase.values.open if phase else self.training
+        step = whole_number("step", step)
+        if phase:
+            is_own = step == phase.heading.step
+            return (phase.values if is_own else self._values_of(phase.heading.phase, step)).open
+        if step != self._point_step:
+            self._points.forget_keys()
+            self._point_step = step
+        return self._points
 
-    def end_timing(self, window: Window, name: str, start: Mark | float, counted: bool) -> None:
-        self._take_laps()
-        # A capture runs nothing, so it has no time.
-        if self.device is None or not streams.is_capturing(self.device):
-            (window.timers.get(name) or window.timer(name)).add_since(start, counted)
+    def send_point(
+        self, step: int, values: Accumulator, lap: int = 0, *, is_followed: bool = False
+    ) -> None:
+        """With `is_followed`, the count is about to move up to the step."""
+        phase, step = self.phase() if self.entered else None, int(step)
+        if values.is_empty or (phase and phase.heading.step == step):  # that leaves with the phase
+            return
+        name = phase.heading.phase if phase else ""
+        count = max(self.count, step) if is_followed else self.count
+        point = Point(Heading(step, Kind.POINT, count, name, lap, is_pinned=True), values.batch)
+        self.events.put_values(point, values, _ROW_COST)
+        if phase:
+            self._values_of(name, step).sent.absorb(point.values)
+        self.events.keep_pace()
 
-    def step_within_window(self, samples: Any, tokens: Any, flops: Any) -> bool:
-        """Count a step that only adds integers to the open window, or else give False.
+    def _values_of(self, name: str, step: int) -> PointValues:
+        kept = self._phase_points
+        found = kept.pop((name, step), None)
+        found = found or PointValues(Accumulator(prefix=f"{name}/"), Accumulator())
+        kept[name, step] = found
+        if len(kept) > _MOST_PHASE_POINTS:
+            del kept[next(iter(kept))]
+        return found
 
-        Most steps are such, and each line costs them dearly: training has emptied the caches.
-        """
-        count, window = self.count + 1, self.training[-1]
-        if count >= self._plain_until or self.entered or self._paused.count:
-            return False
-        for amount in samples, tokens, flops:
-            if amount is not None and not (type(amount) is int and 0 <= amount < LARGEST_INT):
-                return False
-        if self.device is None:
-            window.ended = Mark(time.perf_counter())
-        else:
-            self._refuse_capture("step()")
-            window.ended = mark(self.device, None if window.ended is window.began else window.ended)
-        amounts, self._stepping_thread = window.amounts, threading.get_ident()
-        if samples is not None:
-            amounts["_samples"] = amounts.get("_samples", 0) + samples
-        if tokens is not None:
-            amounts["_tokens"] = amounts.get("_tokens", 0) + tokens
-        if flops is not None:
-            amounts["_flops"] = amounts.get("_flops", 0) + flops
-        window.timed_steps += 1
-        window.steps += 1
-        window.values.end_step(count)
-        self.count, self._keys_at_count = count, []
-        return True
+    # Steps
 
-    def step(self, to: int | None, amounts: list[Any], *, hold: bool = False) -> None:
-        """With `hold`, values keep counting toward the new step until a later one begins."""
+    def step(self, to: int | None, amounts: Amounts) -> None:
         self._stepping_thread = threading.get_ident()
         if self.entered:
             self._check_no_phase()
-        target = self.count + 1 if to is None else whole_number("step: to", to)
-        if target < self.count:
+        if to is None:
+            target = self.count if self._is_named else self.count + 1
+        elif (target := whole_number("step: to", to)) < self.count:
             raise ValueError(
                 f"step(to={target}) goes back from step {self.count}; to resume from an earlier "
                 "step, pass start_step= or call load_state_dict() on a new Logger"
             )
-        for place, amount in enumerate(amounts):
-            if amount is not None and not (type(amount) is int and 0 <= amount < LARGEST_INT):
-                amounts[place] = _checked_amount(UNITS[place], amount)
-        if self.device is not None:
+        if self.clock.device is not None:
             self._refuse_capture("step()")
-        previous = self.count
+        for amount in amounts:
+            if amount is not None and not (type(amount) is int and 0 <= amount < LARGEST_INT):
+                amounts = self._record_tensor_amounts(amounts)
+                break
         if self.start is None:
-            previous = target - 1
-            self.start = Start(max(previous, 0), is_inferred=to is not None)
-        if hold:
-            self.training[-1].values.end_step(self.count)
-            if target > previous and self._close_is_held:
-                self._close_training(is_short=False)
-        if not self.has_stepped or (self._due is not None and self._due <= previous):
-            self._due = next_due(self._every, previous)
-        closes = self._due is not None and self._due <= target
-        self._count_steps(target - previous, amounts, closes)
-        if not hold:
-            self.training[-1].values.end_step(target)
-        if not self.has_stepped:
-            self.has_stepped, self._first_step = True, (time.monotonic(), target)
-        if target > self.count:
-            self.count, self._keys_at_count = target, []
-        if closes and hold:
-            self._close_is_held = True
-        elif closes:
-            self._close_training(is_short=False)
-        if to is None:  # a resume may come before the model is on its accelerator
-            self._plain_until = min(next_due(self._every, target) or math.inf, target + _MOST_PLAIN)
+            self.start = Start(max(target - 1, 0), Origin.NONE if to is None else Origin.FIRST_STEP)
+            self._sealed = target - 1
+        self.counts_itself, self._is_named = True, False
+        self._seal(target, amounts)
 
-    def flush(self) -> None:
-        self._refuse_capture("flush()")
-        self._take_laps()
-        window = self.training[-1]
-        if window.steps:
-            self._close_training(is_short=not self._close_is_held)
+    def infer_start(self, step: int, is_new_key: bool) -> None:
+        """Guess where a Fabric loop resumes, from a step that it is about to give a value for.
+
+        It may log a key that counts epochs first, so the guess moves until a key comes again.
+        """
+        is_unsettled = self.start is None or (
+            self.start.origin is Origin.FABRIC and self.count == self._first[0] < step
+        )
+        if is_unsettled and (is_new_key or self.start is None):
+            self.start = Start(max(step - 1, 0), Origin.FABRIC)
+            self._sealed, self._due, self.steps = self.start.step, -1, 0
+            self.events.put(self.start)
+
+    def follow(self, step: int) -> None:
+        """Move the count up to a step that Fabric has given a value for."""
+        if step <= self.count:
+            return
+        self._stepping_thread = threading.get_ident()
+        if self.counts_itself:  # its step() is still to come, with the amounts
+            self._seal_named_step()
+            self.count = step
         else:
-            # Its clock and timers belong to the next step, so only the values leave. With none,
-            # it still tells the writer that this rank has flushed too.
-            extra = Window("", self._is_watched)
-            if not (window.amounts or self._clashes(window)):
-                extra.values, window.values = window.values, extra.values
-            extra.seal(self._heading(has_steps=False, is_short=True), fence=True)
-            self._keys_at_count.append((extra.values.ops, ()))
-            if self._keeps_windows:
-                self.training.insert(len(self.training) - 1, extra)
-        self.flushed_at = self.count
+            self._seal(step, NO_AMOUNTS)
+        self._is_named = True
+
+    def flush(self, reply: "queue.SimpleQueue[Totals] | None" = None) -> None:
+        self._refuse_capture("state_dict()" if reply else "flush()")
+        self._seal_named_step()
+        self._put_tail()
+        self.events.put(Flush(self.count, self._memory(), reply))
+        self.training.forget_keys()
+        self.needs_attention |= not self.clock.collect()
+
+    def flush_without_device(self) -> None:
+        """For another thread, while the one that records is stuck."""
+        self.offer_tail()
+        self.events.put(Flush(self._sealed, None))
+
+    def offer_tail(self) -> bool:
+        """For the dispatcher, so with no device call. False if values are left that need one."""
+        if not self.lock.acquire(timeout=0.02):
+            return False
+        try:
+            if not (self.training.is_empty or self.training.needs_fence):
+                self._put_tail()
+            return self.training.is_empty
+        finally:
+            self.lock.release()
+
+    def finish(self, *, is_orderly: bool) -> None:
+        """Hand over all that is open. Unless orderly, it reads no clock and no allocator.
+
+        The allocator's lock may be held by a thread that is stuck, and a timer may hold a step
+        that was never counted.
+        """
+        for phase in list(self.entered.values()):
+            self.exit_phase(phase, is_timed=is_orderly)
+        if self.count > self._sealed:
+            step = Step(self._sealed, self.count, self.training.batch, Laps(), NO_AMOUNTS, None)
+            self.events.put_values(step, self.training)
+        laps = self.clock.take_laps() if is_orderly else Laps()
+        laps.read = [lap for lap in laps.read if lap[0] != DATA_WAIT]  # it was never trained on
+        self._put_tail(laps)
+        self.events.put(Flush(self.count, self._memory() if is_orderly else None))
+
+    def _put_tail(self, laps: Laps | None = None) -> None:
+        self.events.put_values(Tail(self.training.batch, laps), self.training)
+
+    def _seal_named_step(self) -> None:
+        if self.count > self._sealed:
+            self._seal(self.count, NO_AMOUNTS)
+
+    def _seal(self, count: int, amounts: Amounts) -> None:
+        clock, previous = self.clock, self._sealed
+        if not self.steps:
+            assert self.start is not None
+            self.events.put(self.start)
+            self._first = count, time.monotonic()
+        if self._due <= previous:
+            due = next_due(self._every, previous)
+            self._due = math.inf if due is None else due
+        is_due = self._due <= count
+        if is_due or self.steps < _LOOK_EVERY or not self.steps % _LOOK_EVERY:
+            clock.look_for_device()
+        memory = self._memory() if clock.device and (is_due or not self.steps) else None
+        laps = clock.end_step(is_first=count == self._first[0])
+        step = Step(previous, count, self.training.batch, laps, amounts, memory)
+        self.count = count
+        self.events.put_values(step, self.training, _ROW_COST if is_due else 1)
+        self._sealed = count
+        self.steps += 1
+        if is_due:
+            self.training.forget_keys()
+            self.needs_attention = True
+        self.events.keep_pace()
+
+    def _record_tensor_amounts(self, amounts: Amounts) -> Amounts:
+        """Check them all. Tensors then go with the values, and numbers are returned."""
+        checked = [
+            None if amount is None else checked_amount(amount, f"step: {unit}")
+            for unit, amount in zip(AMOUNT_KEYS.values(), amounts, strict=True)
+        ]
+        for key, amount in zip(AMOUNT_KEYS, checked, strict=True):
+            if isinstance(amount, torch.Tensor):
+                self.training.add_amount(key, amount)
+        samples, tokens, flops = (0 if isinstance(a, torch.Tensor) else a for a in checked)
+        return samples, tokens, flops
+
+    def _memory(self) -> dict[str, float] | None:
+        device = self.clock.device
+        return allocator_figures(device) if device and device.type in ("cuda", "xpu") else None
+
+    def _refuse_capture(self, call: str) -> None:
+        if streams.is_capturing(self.clock.device):
+            raise RuntimeError(f"{call} during CUDA graph capture; call it after each replay")
+
+    # Phases and timers
 
     def enter_phase(self, name: str, step: int | None) -> Phase:
         thread = threading.get_ident()
-        if isinstance(inside := self.window(), Phase) and inside.thread == thread:
-            raise RuntimeError(f"phase {name!r} inside phase {inside.phase!r}; leave that first")
-        at, own_count = (self.count, None) if step is None else (step, self.count)
-        phase = Phase(name, at, own_count, thread)
-        phase.began, phase.wall_times[0] = self.now(), time.time()
+        if (inside := self.phase()) and inside.thread == thread:
+            raise RuntimeError(
+                f"phase {name!r} inside phase {inside.heading.phase!r}; leave that first"
+            )
+        at = self.count if step is None else step
+        heading = Heading(at, Kind.POINT, self.count, name, is_pinned=step is not None)
+        self.clock.look_for_device()
+        phase = Phase(heading, thread, self._values_of(name, at), self.clock.now(), time.time())
         is_shared = thread == self._stepping_thread and not self.entered.get(_EVERY_THREAD)
-        self.entered[_EVERY_THREAD if is_shared else thread] = phase
-        if self._keeps_windows:
-            self.phases[phase] = None
+        self.entered = {**self.entered, _EVERY_THREAD if is_shared else thread: phase}
         return phase
 
-    def exit_phase(self, phase: Phase, *, uses_device: bool = True) -> None:
-        if not phase.heading:
-            assert phase.began is not None
-            phase.ended = mark(phase.began.device) if uses_device else None
-            phase.wall_times[1] = time.time()
-            is_pause = self.entered.get(_EVERY_THREAD) is phase and self.training[-1].began
-            if phase.ended and is_pause:
-                self._paused.add(Span(phase.began, phase.ended))
-            name, start = WindowId(phase.step, phase.phase), self.start or Start()
-            phase.seal(Heading(name, start, False, False, phase.entered_at), fence=uses_device)
-            self._await_times(phase, uses_device)
-        self.entered = {key: one for key, one in self.entered.items() if not one.heading}
-        self._on_close(len(self.phases))
+    def exit_phase(self, phase: Phase, *, is_timed: bool = True) -> None:
+        """May be called again, if an interrupt cut it short."""
+        began, phase.began = phase.began, None  # a device's event must be dropped on this thread
+        if is_timed and began is not None:
+            now = self.clock.now()
+            phase.laps.add(TOTAL, began, now)
+            if self.entered.get(_EVERY_THREAD) is phase:
+                self.clock.laps.add(PAUSED, began, now)
+        if not phase.has_ended:
+            values, laps = phase.values, self.clock.hand_over(phase.laps)
+            point = Point(phase.heading, values.open.batch, laps, (phase.began_on_the_wall, time.time()))
+            phase.laps = Laps()
+            self.events.put_values(point, values.open, _ROW_COST)
+            values.sent.absorb(point.values)
+            self.needs_attention |= bool(laps.unread)
+            phase.has_ended = True
+            self.events.keep_pace()
+        self.entered = {key: one for key, one in self.entered.items() if not one.has_ended}
 
-    def exit_phase_of(self, thread: int, *, unless: Window) -> None:
+    def exit_phase_of(self, thread: int, *, unless: Phase | None) -> None:
         for phase in self.entered.values():
             if phase.thread == thread and phase is not unless:
                 self.exit_phase(phase)
 
-    def finish(self, *, is_orderly: bool) -> list[Window]:
-        """Close what is open, and return it. Unless orderly, it makes no device call."""
-        self._take_laps()
-        closed: list[Window] = list(self.entered.values())
-        for phase in self.entered.values():
-            self.exit_phase(phase, uses_device=is_orderly)
-        window = self.training[-1]
-        if window.steps and not is_orderly:  # such a timer holds a step that was never counted
-            for name in [name for name, at in [*self.raised_in.items()] if at == self.count]:
-                window.timers.pop(name, None)
-        if not window.steps:
-            window.timers.pop(DATA_WAIT, None)  # the wait for a batch that was never trained on
-            window.for_next_step, window.ended = self._clashes(window), None
-            if self._keys_at_count:  # a step(to=) that stayed at a finished row's count
-                window.for_next_step.update(window.amounts)
-        if window.steps or window.values.ops or window.timers or window.for_next_step:
-            self._close_training(is_short=not self._close_is_held, uses_device=is_orderly)
-        return [*closed, window]
-
-    def collect(self) -> bool:
-        """Take in the times that the device has reached, and say whether that was all."""
-        if self.untimed and not streams.is_capturing(self.device):
-            while self.untimed and self.untimed[0].collect_times():
-                self.untimed.popleft()
-        return not self.untimed
-
-    def _take_laps(self) -> None:
-        timers, taken = self.training[-1].timers, self.laps[:]
-        del self.laps[: len(taken)]  # another thread may have added more
-        for name, seconds in taken:
-            watch = timers.get(name) or timers.setdefault(name, Stopwatch())
-            watch.seconds += seconds
-            watch.count += 1
+    def end_lap(self, name: str, start: Moment, calls: int = 1) -> None:
+        phase = self.phase() if self.entered else None
+        laps = phase.laps if phase else self.clock.laps
+        if isinstance(start, float):
+            laps.add(name, start, time.perf_counter(), calls)
+        elif not streams.is_capturing(self.clock.device):  # a capture runs nothing
+            laps.add(name, start, self.clock.now(), calls)
 
     def _check_no_phase(self) -> None:
-        phase = self.window()
-        if isinstance(phase, Phase) and phase.thread == self._stepping_thread:
-            raise RuntimeError(f"step() inside phase {phase.phase!r}; leave the phase first")
-        if isinstance(phase, Phase):  # entered before it was known that another thread steps
-            self.entered[phase.thread] = self.entered.pop(_EVERY_THREAD)
-
-    def _refuse_capture(self, call: str) -> None:
-        if streams.is_capturing(self.device):
-            raise RuntimeError(f"{call} during CUDA graph capture; call it after each replay")
-
-    def _count_steps(self, steps: int, amounts: list[Any], closes: bool) -> None:
-        window = self.training[-1]
-        now = self.now(None if window.ended is window.began else window.ended)
-        # Values come after the work that made them, so unless a timer or iterate() came first the
-        # clock missed part of the first step. It is then timed only if the window has no other.
-        is_timed = self.has_stepped or self._saw_step_begin or (closes and window.began is not None)
-        for key, amount in zip(AMOUNT_KEYS, amounts, strict=False):
-            if amount is not None:
-                key = key if is_timed else UNTIMED + key
-                if type(amount) is not int and isinstance(amount, torch.Tensor):
-                    window.values.add_amount(key, amount)
-                    amount = 0
-                window.amounts[key] = window.amounts.get(key, 0) + amount
-        if self._paused.count:
-            window.pauses += [self._paused] * is_timed
-            self._paused = Stopwatch()
-        if is_timed:
-            window.timed_steps += steps
-        if not is_timed or window.began is None:
-            window.began = now
-        window.ended = now
-        window.steps += steps
-
-    def _clashes(self, window: Window) -> set[str]:
-        closed = {key for names in self._keys_at_count for key in _keys(*names)}
-        return closed.intersection(_keys(window.values.ops, window.timers))
-
-    def _heading(self, *, has_steps: bool, is_short: bool) -> Heading:
-        return Heading(WindowId(self.count), self.start or Start(), is_short, has_steps)
-
-    def _close_training(self, *, is_short: bool, uses_device: bool = True) -> None:
-        self._take_laps()
-        window, following = self.training[-1], Window("", self._is_watched)
-        following.began = window.ended or window.began
-        if self.device is not None and self.device.type in ("cuda", "xpu"):
-            self.device = (uses_device and streams.active_accelerator()) or self.device
-            window.memory = allocator_figures(self.device)
-        has_steps = window.ended is not None
-        window.seal(self._heading(has_steps=has_steps, is_short=is_short), fence=uses_device)
-        self._keys_at_count.append((window.values.ops, [*window.timers]))
-        self._close_is_held = False
-        self._await_times(window, uses_device)
-        self._on_close(len(self.training))
-        self.training.append(following)
-
-    def _await_times(self, window: Window, uses_device: bool) -> None:
-        if not window.is_timed:
-            self.untimed.append(window)
-            if uses_device:
-                self.collect()
-
-
-def _keys(of_values: Iterable[str], timers: Iterable[str]) -> list[str]:
-    return [*of_values, *(f"time/{name}" for name in timers)]
-
-
-def _checked_amount(unit: str, given: Any) -> Checked:
-    amount = checked_weight(given, f"step: {unit}")
-    assert amount is not None
-    if not isinstance(amount, torch.Tensor):
-        return amount
-    if amount.numel() != 1:
-        raise ValueError(f"step: {unit} has shape {tuple(amount.shape)}; pass its sum()")
-    if amount.is_meta:
-        raise ValueError(f"step: {unit} is on the meta device, so it has no value")
-    return amount
+        if (phase := self.phase()) is None:
+            return
+        if phase.thread == self._stepping_thread:
+            name = phase.heading.phase
+            raise RuntimeError(f"step() inside phase {name!r}; leave the phase first")
+        # It was entered before it was known that another thread steps.
+        others = {key: one for key, one in self.entered.items() if one is not phase}
+        self.entered = {**others, phase.thread: phase}

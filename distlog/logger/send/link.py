@@ -1,19 +1,23 @@
-"""The one thread of a Logger that calls the store.
+"""The threads of a Logger that call the store.
 
-No timeout bounds a call to a frozen store, so nothing else may depend on this thread's return.
+No timeout bounds a call to a frozen store, so nothing else may depend on their return.
 """
 
 import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import NamedTuple
 
 from distlog.job.notice import describe
 from distlog.job.store import Store
 from distlog.job.threads import start_thread
+from distlog.logger.send.mailbox import bell_key
 
 _FIRST_RETRY, _LONGEST_RETRY, _TRIES = 0.05, 10.0, 4
+_LONGEST_WAIT = timedelta(days=20)  # torch counts milliseconds in 32 bits
 
 
 class RunningClock:
@@ -30,10 +34,57 @@ class RunningClock:
         return self.now
 
 
+class Connections(NamedTuple):
+    """Each gives a new connection to the job's store, or None if there is none to be had."""
+
+    ordinary: Callable[[], Store | None]
+    apart: Callable[[], Store | None]  # on which a thread may wait for days
+
+
+class _Bell:
+    """Wakes a rank's link when another rank sets its key. Without it, polling does the same."""
+
+    def __init__(self, rank: int, connections: Connections, on_ring: Callable[[], None]) -> None:
+        self._key = bell_key(rank)
+        self._connect = connections.apart
+        self._on_ring = on_ring
+        self._ringer: Store | None = None
+        self._thread: threading.Thread | None = None
+        self._is_stopping = False
+
+    def listen(self) -> None:
+        if self._thread is None or not self._thread.is_alive():
+            if store := self._connect():
+                self._thread = start_thread("bell", self._run, store)
+
+    def ring(self, keys: list[str]) -> None:
+        ringer, self._ringer = self._ringer or self._connect(), None
+        if ringer and keys:
+            for start in range(0, len(keys), 256):  # the store is slow with one huge multi_set
+                some = keys[start : start + 256]
+                ringer.multi_set(some, [b""] * len(some))
+        self._ringer = ringer  # only one that has not failed is kept
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        if self._thread and self._thread.is_alive():
+            self.ring([self._key])
+            self._thread.join()
+        self._ringer = None
+
+    def _run(self, store: Store) -> None:
+        with contextlib.suppress(RuntimeError):  # the link finds out too, and listens again
+            while not self._is_stopping:
+                store.wait([self._key], _LONGEST_WAIT)
+                store.delete_key(self._key)
+                self._on_ring()
+
+
 class Link:
     def __init__(
         self,
-        connect: Callable[[], Store | None],
+        rank: int,
+        connections: Connections,
         exchange: Callable[[Store, bool], float | None],
         clock: RunningClock,
     ) -> None:
@@ -42,11 +93,23 @@ class Link:
         It is also told whether the connection is new.
         """
         self.failure: str | None = None  # set while several tries in a row have failed
-        self._connect, self._exchange, self._clock = connect, exchange, clock
+        self._connect = connections.ordinary
+        self._exchange = exchange
+        self._clock = clock
+        self._bell = _Bell(rank, connections, self.wake)
         self._busy_since: float | None = None
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()  # cheaper than an Event
         self._stopping = False
         self._thread: threading.Thread | None = None
+
+    def ring(self, store: Store, ranks: Iterable[int]) -> None:
+        """For `exchange`: have these ranks look at what it has just set."""
+        store.check(["any"])  # a `set` gets no reply, and the bells have another connection
+        self._bell.ring([bell_key(rank) for rank in ranks])
+
+    def stop_listening(self) -> None:
+        """For `exchange`, before it tells the writer that the store is no longer needed."""
+        self._bell.stop()
 
     def start(self) -> None:
         self._thread = start_thread("store", self._run)
@@ -80,6 +143,8 @@ class Link:
             self._busy_since = self._clock.now
             try:
                 is_new, store = store is None, store or self._connect()
+                if is_new and store is not None:
+                    self._bell.listen()
                 pause = 0.1 if store is None else self._exchange(store, is_new)
                 failures, self.failure = 0, None
             except Exception as error:
@@ -90,3 +155,5 @@ class Link:
             if pause is not None:
                 with contextlib.suppress(queue.Empty):
                     self._wake_ups.get(timeout=pause)
+        with contextlib.suppress(OSError, RuntimeError):
+            self._bell.stop()

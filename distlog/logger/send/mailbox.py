@@ -5,14 +5,17 @@ holds the rank's position and every frame that has no receipt yet, and is simply
 nothing races, and the store holds two keys per rank however long the job runs. Keys outlive a
 restart, so the writer empties all boxes when it connects, and a receipt counts only if it echoes
 the box's fresh nonce.
+
+What the writer asks of all ranks is one notice. Keys are polled, but each rank also has a bell,
+which others ring to have it look at once.
 """
 
 import struct
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, TypeAlias
 
 import msgspec
 
-from distlog.logger.send.partial import Position
+from distlog.logger.send.partial import Count, Totals
 
 # A window waits up to 1.5 ticks for its dispatcher and one for the writer's poll, so it is on disk
 # within a second. Waking a thread costs more than its work does, so ticks are no shorter.
@@ -21,7 +24,7 @@ TICK = 0.35
 MEETING = 2.0
 FRAME_BYTES = 2**16
 BOX_BYTES = 4 * 2**20  # the store's limit is 8 MiB
-WELCOME_KEY, LEFT_KEY, QUESTION_KEY = "welcome", "left", "question"
+WELCOME_KEY, LEFT_KEY, NOTICE_KEY = "welcome", "left", "notice"
 
 # A box's state: more frames are waiting, so its position says nothing yet; or not; or never again.
 BEHIND, CURRENT, CLOSED = range(3)
@@ -33,6 +36,36 @@ Frame: TypeAlias = tuple[int, bytes]  # flags, and a piece of a message
 _RECEIPT = struct.Struct("<8sQ?")  # nonce, frames received, whether the writer has stopped reading
 
 
+class Position(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """How far a rank has got. The writer holds thousands, so the garbage collector skips them."""
+
+    step: int = 0  # its count
+    passed: int = 0  # it has sent every point that it logged at a lower count
+    flushes: tuple[int, ...] = ()  # the counts at which it last called flush() or state_dict()
+    coming: tuple[tuple[int, str], ...] = ()  # steps and phases that it is in, or its device holds
+    calls: int = 0
+
+
+class Request(msgspec.Struct, array_like=True, frozen=True):
+    """Close your window at this step, and answer. With `is_last`, send all that you have."""
+
+    serial: int
+    step: Count
+    is_last: bool = False
+
+
+class Notice(msgspec.Struct, array_like=True, frozen=True):
+    requests: tuple[Request, ...] = ()
+    question: int = 0  # each new number asks for stacks if it is odd, and else for collectives
+
+
+class Reply(msgspec.Struct, array_like=True):
+    """To a rank's `state_dict()`, once the rows up to its step are on disk."""
+
+    ticket: int
+    totals: Totals
+
+
 class Box(msgspec.Struct, array_like=True, gc=False):
     nonce: Annotated[bytes, msgspec.Meta(min_length=8, max_length=8)]
     state: Annotated[int, msgspec.Meta(ge=BEHIND, le=CLOSED)]
@@ -41,9 +74,10 @@ class Box(msgspec.Struct, array_like=True, gc=False):
     frames: tuple[Frame, ...]
 
 
-class Welcome(NamedTuple):
+class Welcome(msgspec.Struct, array_like=True):
     directory: str
     run_id: str
+    every: tuple[Count, bool, bool]  # the writer's schedule, which all ranks' windows follow
 
 
 def box_key(rank: int) -> str:
@@ -52,6 +86,14 @@ def box_key(rank: int) -> str:
 
 def receipt_key(rank: int) -> str:
     return f"receipt/{rank}"
+
+
+def reply_key(rank: int) -> str:
+    return f"reply/{rank}"
+
+
+def bell_key(rank: int) -> str:
+    return f"bell/{rank}"
 
 
 def framed(message: bytes) -> tuple[Frame, ...]:
@@ -90,8 +132,8 @@ def heartbeat_interval(ranks: int) -> float:
 
 
 def hurried(interval: float) -> float:
-    """The pause while closing, or while a large message is crossing."""
-    return interval / 35
+    """The pause while closing or saving, or while a large message is crossing."""
+    return interval / 175
 
 
 _decode_box = msgspec.msgpack.Decoder(Box).decode

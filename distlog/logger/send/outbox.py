@@ -1,21 +1,24 @@
 """A rank's way to the writer."""
 
 import itertools
-import json
 import math
 import secrets
 import threading
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import msgspec
 
 from distlog.job.store import Store, peek
 from distlog.logger.send import mailbox, messages
-from distlog.logger.send.link import Link, RunningClock
-from distlog.logger.send.mailbox import Box, Frame, Welcome
-from distlog.logger.send.partial import Position
+from distlog.logger.send.link import Connections, Link, RunningClock
+from distlog.logger.send.mailbox import Box, Frame, Notice, Position, Reply, Welcome
+
+T = TypeVar("T")
 
 MOST_QUEUED = 32 * 2**20
+_CONGESTED = 2 * 2**20
 _FRAME_COST = 200  # bytes of Python objects
 
 
@@ -29,26 +32,53 @@ class Outbox:
     """Holds messages until the writer confirms them. `_lock` guards the queues."""
 
     def __init__(
-        self, rank: int, size: int, connect: Callable[[], Store | None], clock: RunningClock
+        self,
+        rank: int,
+        ranks: Sequence[int],
+        connections: Connections,
+        clock: RunningClock,
+        on_news: Callable[[], None],
     ) -> None:
+        """`on_news` is called when the welcome, the notice or the reply has changed."""
         self.welcome: Welcome | None = None
+        self.notice = Notice()
+        self.reply: Reply | None = None
+        self.awaited_ticket: int | None = None
         self.writer_has_left = False
-        self.is_idle = False  # only an idle rank looks for the writer's question
-        self.question = b""
         self.confirmed = 0  # frames
-        self.interval = mailbox.poll_interval(size)
-        self.link = Link(connect, self._exchange, clock)
-        self._keys = mailbox.box_key(rank), mailbox.receipt_key(rank)
-        self._heartbeat, self._clock = mailbox.heartbeat_interval(size), clock
+        self.interval = mailbox.poll_interval(len(ranks))
+        self.link = Link(rank, connections, self._exchange, clock)
+        self._rank = rank
+        self._writer_rank = ranks[0]
+        self._heartbeat = mailbox.heartbeat_interval(len(ranks))
+        self._clock = clock
+        self._on_news = on_news
         self._nonce = secrets.token_bytes(8)
         self._lock = threading.Lock()
         self._frames: deque[tuple[Frame, bool]] = deque()  # and whether it is of media
         self._unconfirmed: deque[_Unconfirmed] = deque()
         self._queued_bytes = [0, 0]  # of other messages, and of media
         self._serial = 0
-        self._position, self._closing = Position(), False
+        self._position = Position()
+        self._closing = False
         self._announced: tuple[object, ...] = ()
-        self._answered = -math.inf
+        self._answered = -math.inf  # when a receipt last confirmed something
+        self._urgent_frames = 0  # the writer's bell is rung once this many are in the box
+        self._rung_frames = 0
+
+    @property
+    def is_congested(self) -> bool:
+        """Whether the writer is reading, but has fallen behind."""
+        return self._queued_bytes[False] > _CONGESTED and self._is_listening
+
+    @property
+    def _is_listening(self) -> bool:
+        return self._clock.now - self._answered < 2 * self._heartbeat
+
+    def hurry(self) -> None:
+        """Have the writer look at once at what has been sent so far."""
+        with self._lock:
+            self._urgent_frames = self.confirmed + len(self._frames)
 
     def is_full(self, *, media: bool) -> bool:
         """Media has room of its own, so that a large item never costs a window its place."""
@@ -72,7 +102,7 @@ class Outbox:
         with self._lock:
             self._position, self._closing = position, closing
             queued = self.confirmed + len(self._frames)
-        news = queued, closing, position.coming, position.floor > position.step
+        news = queued, closing, position.coming, position.flushes
         if news != self._announced:  # the rest can wait for the next heartbeat
             self._announced = news
             self.link.wake()
@@ -92,30 +122,46 @@ class Outbox:
         return found
 
     def _exchange(self, store: Store, is_new: bool) -> float | None:
-        now, (box_key, receipt_key) = self._clock.now, self._keys
-        if self._frames or self._closing or self.welcome is None:
-            receipt = mailbox.unpack_receipt(peek(store, receipt_key), self._nonce)
-            if receipt is not None:
-                self._take_receipt(store, receipt[0], now)
-                if receipt[1]:
-                    self.writer_has_left = True
-                    store.delete_key(box_key)
-                    store.delete_key(receipt_key)
-                    store.append(mailbox.LEFT_KEY, b".")
-                    return None
-        if self.is_idle and self.welcome:
-            self.question = peek(store, mailbox.QUESTION_KEY)
-        is_listening = now - self._answered < 2 * self._heartbeat
-        box = self._box(mailbox.BOX_BYTES if is_listening else 2 * mailbox.FRAME_BYTES)
+        now = self._clock.now
+        receipt = mailbox.unpack_receipt(peek(store, mailbox.receipt_key(self._rank)), self._nonce)
+        if receipt is not None:
+            self._take_receipt(receipt[0], now)
+            if receipt[1]:
+                self._leave(store)
+                return None
+            self._read_news(store)
+        box = self._box(mailbox.BOX_BYTES if self._is_listening else 2 * mailbox.FRAME_BYTES)
         self._serial += 1
-        store.set(box_key, mailbox.pack_box(self._serial, box))
-        is_behind = box.state == mailbox.BEHIND
-        if (self._closing or is_behind) and is_listening:
-            return mailbox.hurried(self.interval)
+        store.set(mailbox.box_key(self._rank), mailbox.pack_box(self._serial, box))
+        if self._rung_frames < self._urgent_frames <= box.first + len(box.frames):
+            self._rung_frames = self._urgent_frames
+            self.link.ring(store, [self._writer_rank])
+        is_behind = box.state == mailbox.BEHIND or self.is_congested
+        if (self._closing or is_behind) and self._is_listening:
+            return 5 * mailbox.hurried(self.interval)
         # Until the writer answers, it may not have started, and will empty the box when it does.
         if self._closing or (self.welcome is None and now < mailbox.MEETING):
             return self.interval / 7
-        return self.interval if self.welcome is None or is_behind else self._heartbeat
+        is_waiting = self.welcome is None or self.awaited_ticket is not None or is_behind
+        return self.interval if is_waiting else self._heartbeat
+
+    def _read_news(self, store: Store) -> None:
+        """Only after a receipt, since until then the keys may be an earlier attempt's."""
+        before = self.welcome, self.notice, self.reply
+        self.welcome = self.welcome or _read(store, mailbox.WELCOME_KEY, Welcome)
+        self.notice = _read(store, mailbox.NOTICE_KEY, Notice) or Notice()
+        if self.awaited_ticket is not None:
+            self.reply = _read(store, mailbox.reply_key(self._rank), Reply)
+        if before != (self.welcome, self.notice, self.reply):
+            self._on_news()
+
+    def _leave(self, store: Store) -> None:
+        self.writer_has_left = True
+        self._on_news()
+        self.link.stop_listening()
+        for key in (mailbox.box_key, mailbox.receipt_key, mailbox.reply_key, mailbox.bell_key):
+            store.delete_key(key(self._rank))
+        store.append(mailbox.LEFT_KEY, b".")
 
     def _box(self, room: int) -> Box:
         with self._lock:
@@ -126,7 +172,7 @@ class Outbox:
             state = state if count == len(self._frames) else mailbox.BEHIND
             return Box(self._nonce, state, self._position, self.confirmed, frames)
 
-    def _take_receipt(self, store: Store, received: int, now: float) -> None:
+    def _take_receipt(self, received: int, now: float) -> None:
         with self._lock:
             while self.confirmed < received and self._frames:
                 (_, piece), is_media = self._frames.popleft()
@@ -134,8 +180,10 @@ class Outbox:
                 self.confirmed, self._answered = self.confirmed + 1, now
             while self._unconfirmed and self._unconfirmed[0].end <= self.confirmed:
                 self._unconfirmed.popleft()
-        if self.welcome is None:
-            try:
-                self.welcome = Welcome(*map(str, json.loads(peek(store, mailbox.WELCOME_KEY))))
-            except messages.MALFORMED:
-                self.welcome = Welcome("", "")
+
+
+def _read(store: Store, key: str, kind: type[T]) -> T | None:
+    try:
+        return msgspec.msgpack.decode(data, type=kind) if (data := peek(store, key)) else None
+    except messages.MALFORMED:
+        return None

@@ -1,132 +1,205 @@
-"""Partial results. A window is one rank's, and merging any of them gives another."""
+"""Partial results. One rank's window is one, and merging any of them gives another."""
 
 import enum
-import operator
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, TypeAlias
 
 import msgspec
 
 from distlog.primitives.stats import tables
-from distlog.primitives.stats.peaks import is_higher
 from distlog.primitives.stats.tables import Table
 
-UNITS = ("samples", "tokens", "flops")
-# What `step()` was given is summed under these reserved keys.
-AMOUNT_KEYS = {f"_{unit}": unit for unit in UNITS}
-DATA_WAIT, STEP_TIME = "data", "time/step"
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+# By unit. An integer past 64 bits, as a run's FLOPs soon are, crosses the store as its digits.
+ExactAmounts: TypeAlias = dict[str, int | float | Annotated[str, msgspec.Meta(pattern=r"^\d+$")]]
+# The tensors that `step()` was given are summed under these reserved keys.
+AMOUNT_KEYS = {"_samples": "samples", "_tokens": "tokens", "_flops": "flops"}
 
 
-class WindowId(NamedTuple):
-    """All windows with one id make one row, however many each rank sends. Training is ''."""
+class Kind(enum.IntEnum):
+    WINDOW = 0  # what steps recorded, up to the step
+    AFTER = 1  # what was recorded at that count, after its step had ended
+    POINT = 2  # what was given that step, or recorded in a phase
 
-    step: int
+
+class Heading(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Which row a partial result belongs to."""
+
+    step: Count
+    kind: Kind = Kind.WINDOW
+    count: Count = 0  # of its rank when it was recorded; for a window, when the last one closed
     phase: str = ""
+    lap: Count = 0  # how often its keys have gone back over their own steps, under Fabric
+    is_short: bool = False  # closed by a flush or a request, and not by the schedule
+    is_pinned: bool = False  # a phase that was given its step
 
 
-class Start(NamedTuple):
-    """The step that a rank counts from, and how it knew."""
+class Totals(msgspec.Struct, frozen=True, array_like=True):
+    """What all ranks have given `step()` over the whole run, up to one step."""
 
-    step: int = 0
-    is_given: bool = False
-    is_inferred: bool = False  # from its first step(to=)
-
-
-class Heading(NamedTuple):
-    """What the writer needs in order to place a window."""
-
-    id: WindowId
-    start: Start = Start()
-    is_short: bool = False  # closed by flush() or close(), and not by the schedule
-    has_steps: bool = True
-    entered_at: int | None = None  # the rank's own count, for a phase that was given its step
+    amounts: ExactAmounts = {}
+    is_exact: bool = True
 
 
-class Position(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """How far a rank has got. The writer holds thousands, so the garbage collector skips them."""
+class Origin(enum.IntEnum):
+    """How a rank knew the step that it counts from."""
 
-    step: int = 0  # its count
-    floor: int = 0  # no row of an earlier step need wait for it; past `step` after a flush()
-    coming: tuple[WindowId, ...] = ()  # phases that it is inside, and windows still on its device
-    calls: int = 0
-
-
-class Rule(enum.StrEnum):
-    """What the two numbers of a measure are."""
-
-    TIME = enum.auto()  # seconds, and the steps or calls that they cover
-    TOTAL_TIME = enum.auto()  # seconds in all
-    RATE = enum.auto()  # an amount, and seconds; summed over ranks
-    SHARE = enum.auto()  # the same, but averaged over ranks
-    PAUSED = enum.auto()  # seconds inside phases
-    STEPS = enum.auto()  # how many
-    PEAK = enum.auto()  # a level, of which the highest counts
-    OWN = enum.auto()  # a total and a weight, kept by rank alone
-    HIGH = enum.auto()  # the same, and a high value is bad
-    LOW = enum.auto()  # the same, and a low value is bad
-    HIGHEST = enum.auto()  # a watched key's highest mean over one step, and that step
-    BROKEN = enum.auto()  # the step at which a key stopped being finite, or infinity if unknown
-    SPAN = enum.auto()  # when a phase began and ended, in Unix time
+    NONE = 0
+    GIVEN = 1
+    FIRST_STEP = 2  # from its first step(to=)
+    FABRIC = 3  # from the first step given to fabric.log
 
 
-Pair: TypeAlias = tuple[float, float]
-# How two windows of one rank combine. The other rules add.
-_COMBINE: dict[Rule, Callable[[Pair, Pair], Pair]] = {
-    Rule.TOTAL_TIME: lambda a, b: (a[0] + b[0], 1),
-    Rule.PEAK: max,
-    Rule.BROKEN: min,
-    Rule.HIGHEST: lambda a, b: b if is_higher(b[0], a[0]) else a,
-    Rule.SPAN: lambda a, b: (min(a[0], b[0]), max(a[1], b[1])),
-}
+class Start(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    step: Count = 0
+    origin: Origin = Origin.NONE
+    totals: Totals | None = None  # from a checkpoint
 
 
-class Measure(NamedTuple):
-    """Two numbers from each rank that has them."""
+class Watched(msgspec.Struct, array_like=True, gc=False):
+    """One rank's means of one key over single steps, where a window's mean would hide a spike."""
 
-    ranks: list[int]
-    first: list[float]
-    second: list[float]
+    total: float
+    weight: float
+    steps: int
+    highest: float
+    highest_step: int
+    broken_at: int | None  # the first step whose mean was not finite
+    jitter: float  # the sum of the distances from each mean to the next
 
-    def ratios(self) -> list[float]:
-        return list(map(operator.truediv, self.first, self.second))
+    def then(self, later: "Watched") -> "Watched":
+        top = later if is_higher(later.highest, self.highest) else self
+        return Watched(
+            total=self.total + later.total,
+            weight=self.weight + later.weight,
+            steps=self.steps + later.steps,
+            highest=top.highest,
+            highest_step=top.highest_step,
+            broken_at=later.broken_at if self.broken_at is None else self.broken_at,
+            jitter=self.jitter + later.jitter,
+        )
 
 
-class Partial(NamedTuple):
+class Report(msgspec.Struct, array_like=True, gc=False):
+    """What one rank says of itself. Reports are never merged across ranks."""
+
+    rank: int
+    steps: int = 0
+    totals: ExactAmounts = {}  # since the attempt began, so a lost window cannot falsify them
+    # Times cover only the steps that have them: not an attempt's first, nor any still on a device.
+    timed_steps: int = 0
+    seconds: float = 0.0  # of those steps without phases, or of a phase
+    paused: float = 0.0  # in phases
+    amounts: dict[str, float] = {}  # given for those steps
+    timers: dict[str, tuple[float, int]] = {}  # seconds and calls, in the order of the step
+    peak_flops: float | None = None
+    memory: dict[str, float] = {}
+    system: dict[str, float] = {}
+    watched: dict[str, Watched] = {}
+    broken: tuple[str, ...] = ()  # keys that are not finite on this rank
+    span: tuple[float, float] | None = None  # when a phase began and ended, in Unix time
+
+    def then(self, later: "Report") -> "Report":
+        spans = [moment for one in (self, later) for moment in one.span or ()]
+        timers, watched = dict(self.timers), dict(self.watched)
+        for name, (seconds, calls) in later.timers.items():
+            before = timers.get(name, (0, 0))
+            timers[name] = before[0] + seconds, before[1] + calls
+        for key, one in later.watched.items():
+            watched[key] = watched[key].then(one) if key in watched else one
+        return Report(
+            rank=self.rank,
+            steps=self.steps + later.steps,
+            totals=later.totals or self.totals,
+            timed_steps=self.timed_steps + later.timed_steps,
+            seconds=self.seconds + later.seconds,
+            paused=self.paused + later.paused,
+            amounts=add_amounts([self.amounts, later.amounts]),
+            timers=timers,
+            peak_flops=later.peak_flops or self.peak_flops,
+            memory=self.memory | later.memory,
+            system=self.system | later.system,
+            watched=watched,
+            broken=tuple({*self.broken, *later.broken}),
+            span=(min(spans), max(spans)) if spans else None,
+        )
+
+
+class Partial(msgspec.Struct):
     senders: frozenset[int]
-    shared: list[Table]
-    by_rank: dict[tuple[Rule, str], Measure]
+    tables: list[Table]
+    reports: list[Report] = []
+    # The keys that a window has from one count only: that count, and whether its last step began
+    # there. Such a key may belong at its count, and not in the window's row.
+    lone: dict[str, tuple[int, bool]] = {}
 
     @property
     def size(self) -> int:
         """Bytes, roughly, with Python's own."""
-        cells = sum(table.states.size for table in self.shared)
-        sketches = sum(len(table.keys) for table in self.shared if table.states.shape[2] > 2)
-        measures = sum(300 + 80 * len(measure.ranks) for measure in self.by_rank.values())
-        return 2000 + 60 * (cells + len(self.senders)) + 30_000 * sketches + measures
+        return 1500 + 60 * len(self.senders) + 1000 * len(self.reports) + tables.size(self.tables)
 
-    def has_amounts(self) -> bool:
-        return any(not AMOUNT_KEYS.keys().isdisjoint(table.keys) for table in self.shared)
+    def keys(self) -> set[str]:
+        return {key for table in self.tables for key in table.keys}
+
+    def split(self, keys: set[str]) -> tuple["Partial", "Partial"]:
+        """The values of these keys, and all else."""
+        chosen = Partial(self.senders, tables.select(self.tables, keys.__contains__))
+        for report in self.reports:
+            if broken := keys.intersection(report.broken):
+                chosen.reports.append(Report(report.rank, broken=tuple(broken)))
+        others = tables.select(self.tables, lambda key: key not in keys)
+        lone = {key: place for key, place in self.lone.items() if key not in keys}
+        return chosen, Partial(self.senders, others, self.reports, lone)
 
 
-def merge(parts: Sequence[Partial]) -> Partial:
-    """One rank's parts must be in the order in which it recorded them."""
+def merge(parts: Sequence[Partial], *, keeps_ranks_apart: bool = False) -> Partial:
+    """One rank's parts must be in the order in which it recorded them.
+
+    In a job with copies, tables stay apart until the row is finished, to be counted once then.
+    """
     if len(parts) == 1:
         return parts[0]
-    senders = frozenset().union(*(part.senders for part in parts))
-    by_rank: dict[tuple[Rule, str], Measure] = {}
-    for part in parts:
-        for name, measure in part.by_rank.items():
-            whole = by_rank.get(name) or by_rank.setdefault(name, Measure([], [], []))
-            for column, more in zip(whole, measure, strict=True):
-                column += more  # type: ignore[operator]
-    if len(senders) < sum(len(part.senders) for part in parts):
-        by_rank = {name: _once_for_each_rank(name[0], one) for name, one in by_rank.items()}
-    return Partial(senders, tables.merge(t for part in parts for t in part.shared), by_rank)
+    senders = frozenset().union(*[part.senders for part in parts])
+    shared = [table for part in parts for table in part.tables]
+    reports = [report for part in parts for report in part.reports]
+    if reports and len(senders) < sum([len(part.senders) for part in parts]):
+        by_rank: dict[int, Report] = {}
+        for report in reports:
+            before = by_rank.get(report.rank)
+            by_rank[report.rank] = before.then(report) if before else report
+        reports = list(by_rank.values())
+    merged = shared if keeps_ranks_apart else tables.merge(shared)
+    return Partial(senders, merged, reports, _lone_in_all(parts))
 
 
-def _once_for_each_rank(rule: Rule, measure: Measure) -> Measure:
-    combine = _COMBINE.get(rule, lambda a, b: (a[0] + b[0], a[1] + b[1]))
-    pairs: dict[int, Pair] = {}
-    for rank, first, second in zip(*measure, strict=True):
-        pairs[rank] = combine(pairs[rank], (first, second)) if rank in pairs else (first, second)
-    return Measure(list(pairs), *map(list, zip(*pairs.values(), strict=True)))
+def _lone_in_all(parts: Sequence[Partial]) -> dict[str, tuple[int, bool]]:
+    lone = {key: place for part in parts for key, place in part.lone.items()}
+    for part in parts if lone else ():
+        for key in part.keys().intersection(lone):
+            place = part.lone.get(key)
+            if place is None or place[0] != lone[key][0]:
+                del lone[key]
+            else:
+                lone[key] = min(place, lone[key])
+    return lone
+
+
+def is_higher(value: float, other: float) -> bool:
+    """NaN is the highest of all, so that it is never hidden."""
+    return value > other or (value != value and other == other)
+
+
+def add_amounts(several: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for amounts in several:
+        for unit, amount in amounts.items():
+            totals[unit] = totals.get(unit, 0) + amount
+    return totals
+
+
+def for_the_store(amounts: Mapping[str, float]) -> ExactAmounts:
+    return {u: str(a) if type(a) is int and a >= 2**63 else a for u, a in amounts.items()}
+
+
+def as_numbers(amounts: ExactAmounts) -> dict[str, float]:
+    return {unit: int(a) if isinstance(a, str) else a for unit, a in amounts.items()}

@@ -1,86 +1,184 @@
-"""The role of every rank but the writer, and what it does when the writer cannot be reached."""
+"""The roles of the ranks that are not the writer."""
 
 import json
 import math
+import queue
+import secrets
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from typing import Protocol
 
+from distlog.logger.arguments import Options
 from distlog.logger.ending.ending import Ending
-from distlog.logger.options import Options
+from distlog.logger.output_queue import Stderr
 from distlog.logger.rank_log import RankLog
 from distlog.logger.record.intake import Intake
 from distlog.logger.send import messages
-from distlog.logger.send.messages import Item
+from distlog.logger.send.cutter import Receiver
+from distlog.logger.send.mailbox import Notice, Position
+from distlog.logger.send.messages import Ask, Item, Parcel
 from distlog.logger.send.outbox import Outbox
-from distlog.logger.send.partial import Heading, Partial, Position
-from distlog.logger.stderr import Stderr
-from distlog.logger.write import rows
+from distlog.logger.send.partial import Heading, Partial, Totals
 from distlog.media.draft import Files
+from distlog.primitives.every import Every
+from distlog.primitives.stats import tables
 from distlog.run import codec
-from distlog.run.records import Alert, Message
+from distlog.run.records import Config, Histogram, Message, Table, Text
+
+
+class Role(Receiver, Protocol):
+    """What the dispatcher needs of a rank's role. Only `send_files` runs on another thread."""
+
+    @property
+    def schedule(self) -> Every | None:
+        """Where windows close, or None while the writer may yet say."""
+
+    @property
+    def notice(self) -> Notice: ...
+
+    @property
+    def is_congested(self) -> bool:
+        """Whether what has been sent is being worked off, and more should wait."""
+
+    def send_files(self, item: Files) -> None: ...
+
+    def advance(self, position: Position, now: float) -> None:
+        """Called after every window that `position` has passed was sent."""
+
+    def flush(self) -> None:
+        """Ends a round."""
+
+    def is_settled(self, ending: Ending, now: float) -> bool:
+        """Called again and again once this rank has sent everything."""
+
+    def close(self, ending: Ending, drain: Callable[[], None]) -> None:
+        """Adds to `ending.losses`. `drain` sends what has been queued meanwhile."""
+
+
+class Bystander:
+    """A rank outside the Logger's `ranks`, which has only its log file and stderr."""
+
+    schedule = Every(1)
+    notice = Notice()
+    is_congested = False
+
+    def __init__(self, stderr: Stderr) -> None:
+        self._stderr = stderr
+
+    def send(self, item: Item) -> None:
+        if isinstance(item, Message):
+            self._stderr.say(f"[rank {item.rank}] {item.text}")
+
+    def is_settled(self, ending: Ending, now: float) -> bool:
+        return True
+
+    def _ignore(self, *anything: object) -> None:
+        pass
+
+    send_partial = send_files = ask = advance = flush = close = _ignore
 
 
 class Sender:
+    """Sends to the writer, and keeps in the rank's log what does not get there."""
+
     def __init__(
         self, options: Options, intake: Intake, outbox: Outbox, rank_log: RankLog, stderr: Stderr
     ) -> None:
-        self._intake, self._outbox, self._rank_log, self._stderr = intake, outbox, rank_log, stderr
-        self._writer_rank, self._timeout = options.writer_rank, options.timeout
+        self.schedule: Every | None = None
+        self._options = options
+        self._intake = intake
+        self._outbox = outbox
+        self._rank_log = rank_log
+        self._stderr = stderr
         self._patience = max(options.timeout, 5 * outbox.interval)
-        self._idle_after = min((options.stall_after or math.inf) / 2, 30)
-        self._position, self._active = Position(), 0.0
-        self._closing = self._has_skipped = False
+        self._position = Position()
+        self._reply: queue.SimpleQueue[Totals] | None = None
+        self._is_closing = False
+        self._has_skipped = False  # a window, for want of room
         self._logged: list[int] = []  # for each window in the log, the receipt that would cover it
         self._never_sent = 0
         outbox.link.start()
 
-    def send_window(self, heading: Heading, window: Partial) -> None:
-        self._send(messages.pack_window(heading, window))
+    @property
+    def notice(self) -> Notice:
+        return self._outbox.notice
+
+    @property
+    def is_congested(self) -> bool:
+        return self._outbox.is_congested
+
+    @property
+    def _is_cut_off(self) -> bool:
+        return self._outbox.link.has_ended or self._outbox.link.failure is not None
+
+    def send_partial(self, heading: Heading, partial: Partial) -> None:
+        self._send(messages.pack_partial(heading, partial))
 
     def send(self, item: Item) -> None:
         if isinstance(item, codec.Event):
             self._send(messages.pack(item))
-        else:
+        elif not isinstance(item, Config):
             self._outbox.send(messages.pack(item), must_arrive=False)
 
+    def ask(self, step: int, reply: "queue.SimpleQueue[Totals]") -> None:
+        # Random, since a reply from before a restart may still be in the store.
+        self._reply, self._outbox.awaited_ticket = reply, secrets.randbits(62)
+        self.send(Ask(step, self._outbox.awaited_ticket))
+        self._outbox.hurry()
+
     def send_files(self, item: Files) -> None:
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self._options.timeout
         while self._outbox.is_full(media=True) and time.monotonic() < deadline:
             time.sleep(0.02)
         if not self._outbox.send(messages.pack(item), media=True):
             self._intake.count_dropped()
 
-    def advance(self, position: Position, now: float) -> Hashable:
-        outbox = self._outbox
-        self._active = now if position.calls != self._position.calls else self._active
-        self._position, outbox.is_idle = position, now - self._active > self._idle_after
-        is_unreachable = outbox.link.has_ended or outbox.link.failure
-        if outbox.welcome or now > self._timeout or is_unreachable:
-            self._rank_log.settle(outbox.welcome)
+    def advance(self, position: Position, now: float) -> None:
+        outbox, self._position = self._outbox, position
+        self._meet_writer(now)
+        if self._reply is not None:
+            reply = outbox.reply
+            is_answered = reply is not None and reply.ticket == outbox.awaited_ticket
+            if is_answered or self._is_cut_off:
+                self._reply.put(reply.totals if reply and is_answered else Totals(is_exact=False))
+                self._reply = outbox.awaited_ticket = None
         self._keep_overdue(now - self._patience)
-        if self._has_skipped and not (outbox.is_full(media=False) or is_unreachable):
+        if self._has_skipped and not (outbox.is_full(media=False) or self._is_cut_off):
             self._has_skipped = False
             message = (
-                f"rows before step {position.floor} lack windows that rank {self._intake.rank}"
+                f"rows before step {position.passed} lack windows that rank {self._intake.rank} "
+                "could not send; its log has them"
             )
-            self._intake.alert("late", f"{message} could not send; its log has them", once="gap")
-        return outbox.question
+            self._intake.alert("late", message, once="gap")
 
     def flush(self) -> None:
-        self._outbox.report(self._position, closing=self._closing)
+        self._outbox.report(self._position, closing=self._is_closing)
 
-    def is_settled(self, now: float) -> bool:
-        self._closing = True
+    def is_settled(self, ending: Ending, now: float) -> bool:
+        if not self._is_closing:
+            self._is_closing = True
+            self._outbox.hurry()
         self.flush()
-        return self._outbox.link.has_ended or self._outbox.link.failure is not None
+        return self._is_cut_off
 
-    def close(self, ending: Ending, drain: Callable[[], None]) -> list[str]:
+    def close(self, ending: Ending, drain: Callable[[], None]) -> None:
         self._outbox.link.stop(min(ending.time_left() / 2, 0.5))
-        self._rank_log.settle(self._outbox.welcome)
+        self._meet_writer(math.inf)
         self._keep_overdue(math.inf)
         drain()
-        lost = self._never_sent + len(self._logged)
-        return [f"{lost:,} window(s), which are in this rank's log file"] if lost else []
+        if lost := self._never_sent + len(self._logged):
+            ending.losses.append(f"{lost:,} window(s), which are in this rank's log file")
+
+    def _meet_writer(self, now: float) -> None:
+        if welcome := self._outbox.welcome:
+            if self.schedule is None or self.schedule is self._options.every:
+                n, warmup, first = welcome.every
+                self.schedule = Every(n, warmup=warmup, first=first)
+                self._rank_log.settle((welcome.directory, welcome.run_id))
+                self._intake.wake()
+        elif self.schedule is None and (now > self._options.timeout or self._is_cut_off):
+            self.schedule = self._options.every
+            self._rank_log.settle(None)
 
     def _send(self, message: bytes) -> None:
         if not self._outbox.send(message):
@@ -102,12 +200,13 @@ class Sender:
     def _keep_in_log(self, message: bytes) -> bool:
         """Say whether it was a window."""
         self._warn()
-        if parts := messages.split_window(message):
-            window = messages.unpack_windows(parts[0], [self._intake.rank], [parts[1]])
-            self._intake.say("debug", undelivered(*window))
-        elif not isinstance(messages.unpack(message), Message | Alert):  # those are in the log
+        item = messages.unpack(message)
+        if isinstance(item, Parcel):
+            partial = messages.unpack_parcels([self._intake.rank], [item])
+            self._intake.say("debug", undelivered(item.heading, partial))
+        elif isinstance(item, Text | Table | Histogram):  # messages and alerts are in the log
             self._intake.count_dropped()
-        return parts is not None
+        return isinstance(item, Parcel)
 
     def _warn(self) -> None:
         if not self._intake.is_new("undelivered"):
@@ -119,24 +218,21 @@ class Sender:
         else:
             cause = "it has died or not started its Logger, or the job's store does not answer"
         text = (
-            f"rank {self._intake.rank} cannot reach the writer, rank {self._writer_rank}: {cause}. "
-            f"Its windows go to logs/{self._rank_log.path.name}"
+            f"rank {self._intake.rank} cannot reach the writer, rank {self._options.writer_rank}: "
+            f"{cause}. Its windows go to logs/{self._rank_log.path.name}"
         )
         self._stderr.say(text)
         self._intake.say("debug", text)
 
 
-def undelivered(heading: Heading, window: Partial) -> str:
+def undelivered(heading: Heading, partial: Partial) -> str:
     """A line for the log, with enough to merge the window's means by hand."""
-    values = rows.finish(heading, window, is_complete=True, is_first=True).values
-    means = [table for table in window.shared if table.op == "mean"]
+    merged = tables.merge(partial.tables)
     fields = {
-        "rank": min(window.senders),
-        "step": heading.id.step,
-        "phase": heading.id.phase or None,
-        "values": {key: codec.strict(value) for key, value in values.items()},
-        "weights": {
-            k: w for t in means for k, w in zip(t.keys, t.states[0, :, 1], strict=True) if w
-        },
+        "rank": min(partial.senders),
+        "step": heading.step,
+        "phase": heading.phase or None,
+        "values": {key: codec.strict(v) for key, v in tables.finish(merged).values.items()},
+        "weights": tables.weights(merged),
     }
     return f"undelivered window {json.dumps(fields)}"

@@ -1,9 +1,17 @@
-"""From what was measured on each rank to a row's automatic keys, and its values by rank."""
+"""From what each rank reports of itself to a row's automatic keys, and its values by rank."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
-from distlog.logger.send.partial import STEP_TIME, Measure, Rule
-from distlog.primitives.stats.kinds.scalars import add_up
+from distlog.logger.send.partial import Report, Watched
+from distlog.logger.write.copies import Copies
+from distlog.run.keys import PEAK_MEMORY, PEAK_MEMORY_RANK, STEP_TIME
+
+T = TypeVar("T")
+
+_LOW_IS_BAD = {"system/gpu_mhz", "system/gpu_percent"}
+_ONLY_BY_RANK = {"system/gpu_throttled"}
 
 
 class ByRank(NamedTuple):
@@ -11,50 +19,118 @@ class ByRank(NamedTuple):
     values: list[float]
 
 
-class Automatic(NamedTuple):
-    values: dict[str, float]
-    by_rank: dict[str, ByRank]
-    timings: list[str]  # the keys of `by_rank` that are times, in the order of the step
-    waited: float  # the most seconds per step that a rank waited for another's phase
+class Automatic:
+    def __init__(self) -> None:
+        self.values: dict[str, float] = {}
+        self.by_rank: dict[str, ByRank] = {}
+        self.timings: list[str] = []  # the keys of `by_rank` that are times, in the step's order
+        self.waited = 0.0  # the most seconds per step that a rank waited for another's phase
+        self.watched: dict[str, dict[int, Watched]] = {}
+
+    def add_mean(self, key: str, by_rank: Mapping[int, float], *, low_is_bad: bool = False) -> None:
+        """The mean over ranks, and the worst rank."""
+        ranks, values = self.by_rank[key] = ByRank(list(by_rank), list(by_rank.values()))
+        worst = _highest(ranks, [-value for value in values] if low_is_bad else values)
+        end = "min" if low_is_bad else "max"
+        self.values[key] = math.fsum(values) / len(ranks)
+        self.values[f"{key}_{end}"] = values[worst]
+        self.values[f"{key}_{end}_rank"] = ranks[worst]
 
 
-def summarise(measures: dict[tuple[Rule, str], Measure], *, is_complete: bool) -> Automatic:
-    step_times = measures.get((Rule.TIME, STEP_TIME))
-    waits, waited = _waits(step_times, measures.get((Rule.PAUSED, "")))
-    found = Automatic({}, {}, [], waited)
-    # A rank's times can arrive after its values, and a rate without them would be too low.
-    has_rates = is_complete and not any((measures.get((Rule.STEPS, "untimed")) or ((), ()))[1])
-    for (rule, key), measure in measures.items():
-        ranks, first, second = measure
-        if rule in (Rule.RATE, Rule.SHARE) and has_rates:
-            rates = Measure(ranks, first, _less(waits, ranks, second)).ratios()
-            found.values[key] = add_up(rates) / (len(ranks) if rule is Rule.SHARE else 1)
-        elif rule in (Rule.TIME, Rule.TOTAL_TIME, Rule.HIGH, Rule.LOW):
-            first = _less(waits, ranks, first) if key == STEP_TIME else first
-            own = found.by_rank[key] = ByRank(ranks, Measure(ranks, first, second).ratios())
-            end, place = ("min", _lowest(own)) if rule is Rule.LOW else ("max", _highest(own))
-            found.values[key] = add_up(own.values) / len(ranks)
-            found.values[f"{key}_{end}"] = own.values[place]
-            found.values[f"{key}_{end}_rank"] = ranks[place]
-            found.timings.extend([key] * (rule is Rule.TIME))
-        elif rule is Rule.OWN:
-            found.by_rank[key] = ByRank(ranks, measure.ratios())
-        elif rule is Rule.PEAK:
-            place = _highest(found.by_rank.setdefault(key, ByRank(ranks, first)))
-            found.values[key] = first[place] if key.endswith("_mib") else int(first[place])
-            if key == "memory/peak_mib":
-                found.values["memory/peak_rank"] = ranks[place]
-        elif rule is Rule.HIGHEST:
-            place = _highest(found.by_rank.setdefault(f"{key}_max", ByRank(ranks, first)))
-            found.values[f"{key}_max"] = first[place]
-            found.values[f"{key}_max_rank"] = ranks[place]
-            found.values[f"{key}_max_step"] = int(second[place])
+def summarise(reports: list[Report], phase: str, copies: Copies, *, is_whole: bool) -> Automatic:
+    found = Automatic()
+    if not reports:
+        return found
+    if phase:
+        _add_phase_times(found, reports, phase)
+    else:
+        _add_step_times(found, reports, copies, is_whole)
+    for key, watched in _by_key((report.rank, report.watched) for report in reports).items():
+        _add_watched(found, key, watched)
+    for key, levels in _by_key((report.rank, report.memory) for report in reports).items():
+        ranks, values = found.by_rank[key] = ByRank(list(levels), list(levels.values()))
+        top = _highest(ranks, values)
+        found.values[key] = values[top] if key.endswith("_mib") else int(values[top])
+        if key == PEAK_MEMORY:
+            found.values[PEAK_MEMORY_RANK] = ranks[top]
+    for key, levels in _by_key((report.rank, report.system) for report in reports).items():
+        if key in _ONLY_BY_RANK:
+            found.by_rank[key] = ByRank(list(levels), list(levels.values()))
+        else:
+            found.add_mean(key, levels, low_is_bad=key in _LOW_IS_BAD)
     return found
 
 
-def _highest(own: ByRank) -> int:
+def _by_key(by_rank: Iterable[tuple[int, Mapping[str, T]]]) -> dict[str, dict[int, T]]:
+    found: dict[str, dict[int, T]] = {}
+    for rank, own in by_rank:
+        for key, value in own.items():
+            if key in found:
+                found[key][rank] = value
+            else:
+                found[key] = {rank: value}
+    return found
+
+
+def _add_phase_times(found: Automatic, reports: list[Report], phase: str) -> None:
+    for name, timers in _by_key((report.rank, report.timers) for report in reports).items():
+        each_call = {rank: seconds / max(calls, 1) for rank, (seconds, calls) in timers.items()}
+        found.add_mean(f"{phase}/time/{name}", each_call)
+    if seconds := {report.rank: report.seconds for report in reports if report.seconds}:
+        found.add_mean(f"{phase}/time/total", seconds)
+
+
+def _add_step_times(found: Automatic, reports: list[Report], copies: Copies, is_whole: bool) -> None:
+    steps = {report.rank: report.timed_steps or 1 for report in reports}
+    for name, timers in _by_key((report.rank, report.timers) for report in reports).items():
+        found.add_mean(f"time/{name}", {rank: own[0] / steps[rank] for rank, own in timers.items()})
+        found.timings.append(f"time/{name}")
+    timed = [report for report in reports if report.timed_steps and report.seconds > 0]
+    if not timed:
+        return
+    seconds = {report.rank: report.seconds for report in timed}
+    for rank, wait in _waits(timed).items():
+        seconds[rank] -= wait
+        found.waited = max(found.waited, wait / steps[rank])
+    found.add_mean(STEP_TIME, {rank: own / steps[rank] for rank, own in seconds.items()})
+    found.timings.append(STEP_TIME)
+    # A rank's times can arrive after its values, and a rate without them would be too low.
+    if is_whole and all(report.rank in seconds for report in reports if report.steps):
+        _add_rates(found, timed, seconds, copies)
+
+
+def _add_rates(
+    found: Automatic, timed: list[Report], seconds: dict[int, float], copies: Copies
+) -> None:
+    by_rank = {
+        report.rank: {unit: amount / seconds[report.rank] for unit, amount in report.amounts.items()}
+        for report in timed
+        if report.amounts
+    }
+    rates = copies.total(by_rank)
+    for unit in ("samples", "tokens"):
+        if unit in rates:
+            found.values[f"rate/{unit}"] = rates[unit]
+    # Copies give the whole model's FLOPs, and any one of them may, so all their devices count.
+    devices = timed if copies.exist else [report for report in timed if "flops" in report.amounts]
+    if "flops" in rates and all(report.peak_flops for report in devices):
+        found.values["rate/mfu"] = rates["flops"] / sum([one.peak_flops or 0 for one in devices])
+
+
+def _add_watched(found: Automatic, key: str, by_rank: dict[int, Watched]) -> None:
+    ranks, each = list(by_rank), list(by_rank.values())
+    highest = [one.highest for one in each]
+    top = _highest(ranks, highest)
+    found.watched[key] = by_rank
+    found.by_rank[key] = ByRank(ranks, [one.total / one.weight for one in each])
+    found.by_rank[f"{key}_max"] = ByRank(ranks, highest)
+    found.values[f"{key}_max"] = highest[top]
+    found.values[f"{key}_max_rank"] = ranks[top]
+    found.values[f"{key}_max_step"] = each[top].highest_step
+
+
+def _highest(ranks: list[int], values: list[float]) -> int:
     """The place of the highest value, or of a NaN. Of equals, the lowest rank's."""
-    ranks, values = own
     if (total := sum(values)) != total and (broken := [i for i, v in enumerate(values) if v != v]):
         return min(broken, key=ranks.__getitem__)
     top = max(values)
@@ -63,29 +139,18 @@ def _highest(own: ByRank) -> int:
     return min((i for i, value in enumerate(values) if value == top), key=ranks.__getitem__)
 
 
-def _lowest(own: ByRank) -> int:
-    return _highest(ByRank(own.ranks, [-value for value in own.values]))
-
-
-def _less(waits: dict[int, float], ranks: list[int], seconds: list[float]) -> list[float]:
-    return [s - waits.get(r, 0) for r, s in zip(ranks, seconds, strict=True)] if waits else seconds
-
-
-def _waits(step: Measure | None, paused: Measure | None) -> tuple[dict[int, float], float]:
-    """The seconds that ranks stood still for another's phase, and the most of that per step.
+def _waits(timed: list[Report]) -> dict[int, float]:
+    """The seconds that ranks stood still for another's phase.
 
     While rank 0 alone evaluates, the others wait in their next collective, inside their step
     time. A rank has waited if its steps took longer than rank 0's by about the phase's length.
     """
-    if step is None or paused is None:
-        return {}, 0
-    in_phases = dict(zip(paused.ranks, paused.first, strict=True))
-    longest = max(in_phases, key=in_phases.__getitem__)
-    place = step.ranks.index(longest)
-    usual, steps = step.first[place], step.second[place]
+    if not any(report.paused for report in timed):
+        return {}
+    longest = max(timed, key=lambda report: report.paused)
     waits = {}
-    for rank, seconds, own_steps in zip(*step, strict=True):
-        outside = in_phases[longest] - in_phases.get(rank, 0)
-        if own_steps == steps and seconds - usual > outside / 2 > 0:
-            waits[rank] = min(seconds - usual, outside)
-    return waits, max(waits.values(), default=0) / steps
+    for report in timed:
+        outside, longer = longest.paused - report.paused, report.seconds - longest.seconds
+        if report.timed_steps == longest.timed_steps and longer > outside / 2 > 0:
+            waits[report.rank] = min(longer, outside)
+    return waits

@@ -1,25 +1,24 @@
 """Handing the writer's records to the run directory and to every sink."""
 
+import copy
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from distlog.job.notice import describe
 from distlog.job.threads import start_thread
 from distlog.logger.ending.endings import run_first_at_exit
-from distlog.logger.output_queue import OutputQueue
+from distlog.logger.output_queue import OutputQueue, Stderr
 from distlog.logger.record.intake import Intake
-from distlog.logger.stderr import Stderr
 from distlog.media.draft import Files
 from distlog.run import media_files
-from distlog.run.records import Alert, Media, Record, Row, RunInfo
-from distlog.run.writing.directory import RunDirectory
+from distlog.run.records import Alert, Config, Media, Record, Row, RunInfo, Table
+from distlog.run.writing.directory import Facts, ForDisk, RunDirectory
 from distlog.run.writing.provenance import git_facts
-from distlog.sinks import Console, Sink, TensorBoard
+from distlog.sinks import Sink
 
-_MOST_KEYS_REMEMBERED = 100_000
-_RESERVED_FOR_DISK = 0.15
+_RESERVED_FOR_DISK = 0.3  # seconds at an ending
 _DISK_ROOM = 15  # times a sink's: the run directory is the record, and disks do pause
 
 
@@ -34,34 +33,29 @@ class FanOut:
         intake: Intake,
         stderr: Stderr,
     ) -> None:
-        self._directory, self._info, self._intake, self._stderr = directory, info, intake, stderr
+        self._directory = directory
+        self._info = info
+        self._intake = intake
+        self._stderr = stderr
         open_directory = functools.partial(directory.open, info)
-        self._disk = OutputQueue(
-            "run directory", directory, self._failed, open_directory, _DISK_ROOM
-        )
-        self._sinks = [
-            OutputQueue(
-                f"sink {type(s).__name__}", s, self._failed, functools.partial(self._open, s)
-            )
-            for s in sinks
-        ]
-        self._for_disk: list[Any] = []
+        self._disk = OutputQueue("run directory", directory, self._failed, open_directory, _DISK_ROOM)
+        self._sinks = [self._queue_for(sink) for sink in sinks]
+        self._for_disk: list[ForDisk] = []
         self._for_sinks: list[Record] = []
-        self._latest_step: dict[str, int] = {}
-        self._highest_step = 0
-        self._git_facts: list[dict[str, Any]] = []
-        self._git = start_thread("git", lambda: self._git_facts.append({"git": git_facts()}))
+        self._git_facts: list[Facts] = []
+        self._git = start_thread("git", lambda: self._git_facts.append(Facts({"git": git_facts()})))
 
-    def to_disk(self, record: Any) -> None:
-        """A record, values by rank, or a dict that updates this attempt's entry in run.json."""
+    @property
+    def is_congested(self) -> bool:
+        now = time.monotonic()
+        return any(output.is_congested(now) for output in (self._disk, *self._sinks))
+
+    def to_disk(self, record: ForDisk) -> None:
         self._for_disk.append(record)
 
     def to_sinks(self, record: Record) -> None:
-        if isinstance(record, Row):
-            if not (record := self._in_step_order(record)).values:
-                return
-        elif isinstance(record, Alert) and record.kind not in ("crash", "signal"):
-            if not any(isinstance(q.sink, Console) and q.is_healthy for q in self._sinks):
+        if isinstance(record, Alert) and record.kind not in ("crash", "signal"):
+            if not any(_shows_alerts(one.sink) and one.is_healthy for one in self._sinks):
                 self._stderr.say(f"{record.kind}: {record.message}")
         self._for_sinks.append(record)
 
@@ -69,16 +63,27 @@ class FanOut:
         self.to_disk(record)
         self.to_sinks(record)
 
+    def after_disk(self, then: Callable[[], None]) -> None:
+        """Call `then`, on any thread, once the disk has had all that it was given so far."""
+        records, self._for_disk = self._for_disk, []
+        is_stuck = self._directory.is_waiting_for_lock or self._disk.busy_for(time.monotonic()) > 1
+        self._disk.put(records, None if is_stuck else then)
+        if is_stuck:
+            then()
+
     def flush(self) -> None:
         """One hand-over for all that was published, so that each thread wakes once."""
         if self._git_facts:
             self.to_disk(self._git_facts.pop())
-        for_disk, self._for_disk = self._for_disk, []
-        for_sinks, self._for_sinks = self._for_sinks, []
+        if self._for_disk:
+            records, self._for_disk = self._for_disk, []
+            self._disk.put(records)
+        if self._for_sinks:
+            for output in self._sinks:
+                output.put(list(map(_own_copy, self._for_sinks)))
+            self._for_sinks = []
         now, may_be_busy = time.monotonic(), self._directory.is_waiting_for_lock
         for output in (self._disk, *self._sinks):
-            if records := for_disk if output is self._disk else for_sinks:
-                output.put(records)
             is_stuck = output.busy_for(now) > self._info.timeout and not may_be_busy
             if (output.dropped or is_stuck) and not output.is_done:
                 output.is_healthy = False
@@ -113,6 +118,10 @@ class FanOut:
         while not self._disk.has_caught_up and time_left() > _RESERVED_FOR_DISK:
             self._disk.join(0.002)  # it may have an alert to raise
         self._sinks, sinks = [], self._sinks  # from here on, alerts go to the disk and stderr
+        for output in sinks:
+            if output.is_healthy and output.unwritten:  # so no alert has named it yet
+                message = f"the {output.name} had no time for its last {output.unwritten:,} records"
+                self._intake.alert("unwritten", f"{message}; `distlog export` can fill them in")
         last_alerts()
         self.flush()
         self._disk.close()
@@ -127,29 +136,35 @@ class FanOut:
             if count or not output.is_done
         ]
 
-    def _open(self, sink: Sink) -> None:
-        if not isinstance(sink, Console):
-            self._directory.await_lock()
-        sink.open(self._info)
-        run_first_at_exit()
+    def _queue_for(self, sink: Sink) -> OutputQueue:
+        def open_sink() -> None:
+            if not _shows_alerts(sink):  # any other may write in the directory
+                self._directory.await_lock()
+            sink.open(self._info)
+            run_first_at_exit()
 
-    def _in_step_order(self, row: Row) -> Row:
-        """Without the keys that sinks have already had at a later step."""
-        latest = self._latest_step
-        if len(latest) > _MOST_KEYS_REMEMBERED:
-            latest.clear()
-        if row.step < self._highest_step:
-            values = {key: v for key, v in row.values.items() if latest.get(key, 0) <= row.step}
-        else:
-            values, self._highest_step = dict(row.values), row.step
-        latest.update(dict.fromkeys(values, row.step))
-        return Row(row.step, values, row.phase, row.time, row.attempt, row.ranks)
+        return OutputQueue(f"sink {type(sink).__name__}", sink, self._failed, open_sink)
 
     def _failed(self, output: OutputQueue, error: Exception) -> None:
         if error is self._directory.refusal:
             self._intake.alert("disk", str(error), once="refused")
-        elif isinstance(error, OSError) and isinstance(output.sink, RunDirectory | TensorBoard):
+        elif isinstance(error, OSError) and getattr(output.sink, "writes_to_run_directory", False):
             self._intake.disk_alert(self._info.directory, error)
         else:
             message = f"the {output.name} raised {describe(error)}. Training goes on"
             self._intake.alert("sink", message, once=output)
+
+
+def _shows_alerts(sink: Sink) -> bool:
+    return getattr(sink, "shows_alerts", False)
+
+
+def _own_copy(record: Record) -> Record:
+    """A sink may change what it is given, and no other must notice."""
+    if type(record) is Row:
+        step, values, phase = record.step, dict(record.values), record.phase
+        rest = record.time, record.attempt, record.ranks, record.missing, record.logged_at
+        return Row(step, values, phase, *rest)
+    if isinstance(record, Table):
+        return dataclasses.replace(record, columns=dict(record.columns))
+    return copy.deepcopy(record) if isinstance(record, Config) else record

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from distlog.job.device.readback import Array
-from distlog.logger.send.partial import WindowId
+from distlog.logger.send.partial import Heading
 from distlog.logger.write.automatic import ByRank
 from distlog.run.writing.directory import RankValues
 
@@ -18,7 +18,8 @@ class _Merged:
     """Neighbouring windows: the mean of each rank's values, or the highest of its peaks."""
 
     def __init__(self, size: int) -> None:
-        self.step = self.windows = 0
+        self.step = 0
+        self.windows = 0
         self._size = size
         self._columns: dict[str, tuple[Array, Array]] = {}
 
@@ -62,11 +63,13 @@ def _five_digits(totals: Array, counts: Array) -> list[float | None]:
 
 class RankValueLog:
     def __init__(self, ranks: int, highest_rank: int, now: float) -> None:
-        self._merges, self._size = ranks > MOST_UNMERGED, highest_rank + 1
+        self._merges = ranks > MOST_UNMERGED
+        self._size = highest_rank + 1
         self._waiting: dict[str, _Merged] = {}
-        self._began, self._spent = now, 0
+        self._began = now
+        self._spent = 0  # bytes
 
-    def add(self, name: WindowId, by_rank: dict[str, ByRank], is_first: bool) -> list[RankValues]:
+    def add(self, name: Heading, by_rank: dict[str, ByRank], is_first: bool) -> list[RankValues]:
         """The lines to write at once."""
         if by_rank and not self._merges:
             ranks = sorted({rank for own in by_rank.values() for rank in own.ranks})

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 
-from distlog.job.ranks import name_ranks
-from distlog.logger.send.partial import Position, WindowId
+from distlog.job.mesh import Place
+from distlog.job.naming import name_coordinates, name_culprits
+from distlog.logger.send.mailbox import Position
+from distlog.logger.send.partial import Heading
 
 
 class Roster:
@@ -12,31 +14,45 @@ class Roster:
         """A rank not heard from for `silence` seconds counts as not alive."""
         self.silence = silence
         self.present = set(ranks)  # have not closed
+        self.active = set(ranks)  # may still send values
+        self.cut_short: set[int] = set()  # were ended by an error or a signal
         self.late: set[int] = set()  # are not waited for until they catch up
         self.heard = dict.fromkeys(ranks, -math.inf)
+        self.positions = dict.fromkeys(ranks, Position())
         self.counts = dict.fromkeys(ranks, 0)
+        self.last_window = dict.fromkeys(ranks, -1)  # the step of each rank's latest window
+        self.gaps: dict[int, list[range]] = {}  # steps whose windows a rank could not send
         self.hosts: dict[int, str] = {}
-        self.newest_step = 0  # of the training rows that have been written
+        self.places: dict[int, Place] = {}
+        self.stages: dict[int, tuple[int, ...]] = {}
+        self.newest_count = 0  # of the rows that have been written
         self.calls = 0  # by all ranks
-        self._floors = dict.fromkeys(ranks, 0)
-        self._calls = dict.fromkeys(ranks, 0)
-        self._coming: dict[int, tuple[WindowId, ...]] = {}
+        self._coming: dict[int, tuple[tuple[int, str], ...]] = {}
 
     def report(self, rank: int, position: Position, now: float) -> None:
-        self.counts[rank], self._floors[rank] = position.step, position.floor
-        coming, calls = position.coming, position.calls
+        self.calls += abs(position.calls - self.positions[rank].calls)
+        self.positions[rank] = position
+        self.counts[rank] = position.step
         self.heard[rank] = now
-        self.calls += abs(calls - self._calls[rank])
-        self._calls[rank] = calls
-        if coming:
-            self._coming[rank] = coming
+        if position.coming:
+            self._coming[rank] = position.coming
         elif self._coming:
             self._coming.pop(rank, None)
-        if self.late and position.floor > self.newest_step:
+        if self.late and position.passed > self.newest_count:
             self.late.discard(rank)
+
+    def note_windows(self, heading: Heading, ranks: Iterable[int]) -> None:
+        last_window, step, began = self.last_window, heading.step, heading.count
+        for rank in ranks:
+            last = last_window[rank]
+            if began and last < began:
+                self.gaps.setdefault(rank, []).append(range(last + 1, began + 1))
+            if last < step:
+                last_window[rank] = step
 
     def leave(self, rank: int) -> None:
         self.present.discard(rank)
+        self.active.discard(rank)
         self._coming.pop(rank, None)
 
     def give_up_on(self, ranks: Iterable[int]) -> list[int]:
@@ -48,28 +64,23 @@ class Roster:
     def is_alive(self, rank: int, now: float) -> bool:
         return now - self.heard[rank] < self.silence
 
-    def is_resting(self, rank: int) -> bool:
-        """Whether it has flushed, and not stepped since."""
-        return self._floors[rank] > self.counts[rank]
+    def rests_apart(self, rank: int, others: Collection[int]) -> bool:
+        """Whether it stands where it has flushed, and they did not: it has had fewer batches."""
+        position = self.positions[rank]
+        if position.flushes[-1:] != (position.step,):
+            return False
+        return not any(position.step in self.positions[other].flushes for other in others)
 
-    def is_coming(self, name: WindowId, now: float) -> bool:
-        """Whether a live rank is inside this phase, or has this window on its device."""
-        return any(name in coming and self.is_alive(r, now) for r, coming in self._coming.items())
+    def inside(self, step: int, phase: str, now: float) -> set[int]:
+        """The live ranks that are in this phase, or have this point on their device."""
+        coming = self._coming.items()
+        return {rank for rank, own in coming if (step, phase) in own and self.is_alive(rank, now)}
 
-    def awaited(self, step: int, senders: Collection[int]) -> list[int]:
-        """The ranks that have neither sent a window for this step, nor passed it, nor closed."""
-        return [rank for rank in self.present.difference(senders) if self._floors[rank] <= step]
-
-    def not_past(self, step: int) -> list[int]:
-        return [rank for rank in self.present if self.counts[rank] <= step]
-
-    def has_passed(self, step: int, senders: Collection[int]) -> bool:
-        """Whether another rank went on past this step without closing a window at it."""
-        others = self.counts.keys() - senders
-        return any(min(self.counts[rank], self._floors[rank]) > step for rank in others)
+    def coordinates(self, ranks: Iterable[int]) -> str:
+        places = [self.places[rank] for rank in ranks if rank in self.places]
+        return name_coordinates([dict(zip(p.dims, p.coordinates, strict=True)) for p in places])
 
     def where(self, ranks: Collection[int]) -> str:
-        """Such as "ranks 0-1, 3 on node1, node2"."""
-        names = list(dict.fromkeys(self.hosts.get(rank, "an unknown host") for rank in ranks))
-        more = f" and {len(names) - 4} more hosts" if len(names) > 4 else ""
-        return f"{name_ranks(ranks)} on {', '.join(names[:4])}{more}"
+        """Such as "ranks 0-1, 3 on node1, node2 (pp=0)"."""
+        hosts = [self.hosts.get(rank, "an unknown host") for rank in ranks]
+        return name_culprits(ranks, hosts, self.coordinates(ranks))

@@ -1,13 +1,16 @@
 """Finishing a merged partial result as a row, which then passes through the stages."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from distlog.logger.send.partial import Heading, Partial
+from distlog.logger.send.partial import Heading, Partial, Report
 from distlog.logger.write.automatic import Automatic, summarise
+from distlog.logger.write.copies import Copies
 from distlog.primitives.collectives.rollcall import contrast
 from distlog.primitives.stats import tables
-from distlog.primitives.stats.kinds.kind import Bins
+from distlog.primitives.stats.sketch import Bins
+from distlog.primitives.stats.tables import Table
 
 
 class Finding(NamedTuple):
@@ -18,48 +21,83 @@ class Finding(NamedTuple):
     ranks: Sequence[int] | None = None
     step: int | None = None
     once: Hashable = None
+    key: str | None = None
+    since: int | None = None
+    summary: str = ""
 
 
-class Draft(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class DraftRow:
     """A row on its way through the stages, which may add to `values`."""
 
     heading: Heading
-    partial: Partial
-    is_first: bool  # False when it is written again, with more windows
+    is_first: bool  # False when it is written again
+    missing: frozenset[int]
+    senders: frozenset[int]
+    reports: list[Report]
+    tables: list[Table]  # merged
     values: dict[str, float]
     own_keys: frozenset[str]  # the caller's, which win over automatic ones
-    reserved: dict[str, float]
     histograms: dict[str, Bins]
     automatic: Automatic
-    conflicts: dict[str, list[tuple[int, str]]]
+    mistakes: list[Finding]  # the caller's, which no single call could see
 
 
-Stage: TypeAlias = Callable[[Draft], Iterable[Finding]]
+Stage: TypeAlias = Callable[[DraftRow], Iterable[Finding]]
 
 
-def finish(heading: Heading, partial: Partial, *, is_complete: bool, is_first: bool) -> Draft:
-    conflicts = tables.conflicts(partial.shared)
-    if conflicts:
-        shared = tables.select(partial.shared, lambda key: key not in conflicts)
-        by_rank = {name: one for name, one in partial.by_rank.items() if name[1] not in conflicts}
-        partial = Partial(partial.senders, shared, by_rank)
-    values, histograms = tables.finish(partial.shared)
-    reserved = {key: values.pop(key) for key in [key for key in values if key[0] == "_"]}
-    automatic, own = summarise(partial.by_rank, is_complete=is_complete), frozenset(values)
+def finish(
+    heading: Heading,
+    partial: Partial,
+    copies: Copies,
+    missing: frozenset[int] = frozenset(),
+    is_first: bool = True,
+) -> DraftRow:
+    merged, mistakes = _checked(partial.tables, copies)
+    values, histograms = tables.finish(merged)
+    if reserved := [key for key in values if key[0] == "_"]:
+        values = {key: value for key, value in values.items() if key not in reserved}
+        for kind, key, rank, message in tables.complaints(merged):
+            mistakes.append(Finding(kind, f"on rank {rank}, {message}", [rank], once=key, key=key))
+    own = frozenset(values)
+    for key in tables.additive_keys(merged) if missing else ():  # they would be too low
+        values.pop(key, None)
+    automatic = summarise(partial.reports, heading.phase, copies, is_whole=not missing)
     for key, value in automatic.values.items():
         values.setdefault(key, value)
-    return Draft(
-        heading, partial, is_first, values, own, reserved, histograms, automatic, conflicts
+    return DraftRow(
+        heading=heading,
+        is_first=is_first,
+        missing=missing,
+        senders=partial.senders,
+        reports=partial.reports,
+        tables=merged,
+        values=values,
+        own_keys=own,
+        histograms=histograms,
+        automatic=automatic,
+        mistakes=mistakes,
     )
 
 
-def name_mistakes(row: Draft) -> Iterator[Finding]:
-    """The caller's mistakes that no single call could see."""
-    for key, ops in row.conflicts.items():
-        message = f"key {key!r} has op {contrast(ops)}, so it is dropped; use one op per key"
-        yield Finding("op_mismatch", message, [rank for rank, _ in ops], once=key)
-    if any(key.startswith(tables.OUTSIDE) for key in row.reserved):
-        for table in tables.select(row.partial.shared, lambda key: key.startswith(tables.OUTSIDE)):
-            for key, rank in table.counted_keys().items():
-                message = f"on rank {rank}, {tables.outside_message(key)}"
-                yield Finding("by", message, [rank], once=key)
+def _checked(merged: list[Table], copies: Copies) -> tuple[list[Table], list[Finding]]:
+    mistakes = []
+    if copies.exist:
+        merged, differing = tables.count_once(merged, copies.replica_of)
+        mistakes += [copies_differ(repr(key), ranks) for key, ranks in differing.items()]
+    if conflicts := tables.conflicts(merged):
+        merged = tables.select(merged, lambda key: key not in conflicts)
+        for key, ops in conflicts.items():
+            message = f"key {key!r} has op {contrast(ops)}, so it is dropped; use one op per key"
+            ranks = [rank for rank, _ in ops]
+            mistakes.append(Finding("op_mismatch", message, ranks, once=key, key=key))
+    return merged, mistakes
+
+
+def copies_differ(what: str, ranks: tuple[int, int]) -> Finding:
+    message = (
+        f"ranks {min(ranks)} and {max(ranks)} are copies in the mesh, but their sums of {what} "
+        "differ, and only one counts; if each counts its own share, leave that dimension out of "
+        "same_data="
+    )
+    return Finding("mesh", message, sorted(ranks), once="copies")

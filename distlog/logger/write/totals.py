@@ -1,86 +1,160 @@
-"""The stage that keeps running totals, and says what a resume has missed or hidden."""
+"""The stage that gives a row its totals, and says what a resume has missed or hidden.
 
-import bisect
-from collections.abc import Iterator
+Each window carries its rank's totals since the attempt began. So a row's totals depend on no other
+row, and are right again as soon as every rank is there.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 
-from distlog.logger.send.partial import AMOUNT_KEYS, Start
-from distlog.logger.write.rows import Draft, Finding
+from distlog.logger.send.partial import (
+    ExactAmounts,
+    Kind,
+    Origin,
+    Report,
+    Start,
+    Totals,
+    add_amounts,
+    as_numbers,
+    for_the_store,
+)
+from distlog.logger.write.copies import Copies
+from distlog.logger.write.rows import DraftRow, Finding, copies_differ
 from distlog.run.writing.history import Earlier
 
-_MOST_ROWS = 20_000  # more than the collator can keep for correction
-
-
-class Totals:
-    """Rows come in step order, and after a correction every later row comes again."""
-
-    def __init__(self, *, may_hide_rows: bool) -> None:
-        self.earlier = Earlier()  # to be set before the first row
-        self._warns_of_hiding = not may_hide_rows
-        self._base: dict[str, float] | None = None
-        self._steps: list[int] = []
-        self._totals: list[dict[str, float]] = []
-
-    def __call__(self, row: Draft) -> Iterator[Finding]:
-        (step, phase), start = row.heading.id, row.heading.start
-        if phase or not row.heading.has_steps:
-            return
-        amounts = {
-            f"total/{u}": row.reserved[k] for k, u in AMOUNT_KEYS.items() if k in row.reserved
-        }
-        if self._warns_of_hiding and step > start.step:  # a row at step 0 hides nothing yet
-            self._warns_of_hiding = False
-            if self.earlier.has_rows and not (start.step or start.is_given):
-                yield Finding("resume", _HIDDEN)
-        if self._base is None:
-            self._base = dict(self.earlier.totals)
-            if start.step:
-                yield from self._resume(start, amounts, max(step - start.step, 1))
-        place = bisect.bisect_left(self._steps, step)
-        totals = dict(self._totals[place - 1] if place else self._base)
-        for key, amount in amounts.items():
-            totals[key] = totals.get(key, 0) + amount
-        end = place + (self._steps[place : place + 1] == [step])
-        self._steps[place:end], self._totals[place:end] = [step], [totals]
-        if len(self._steps) > 2 * _MOST_ROWS:
-            self._base = self._totals[_MOST_ROWS - 1]
-            del self._steps[:_MOST_ROWS], self._totals[:_MOST_ROWS]
-        for key, total in totals.items():
-            row.values.setdefault(key, total)
-
-    def _resume(self, start: Start, amounts: dict[str, float], steps: int) -> Iterator[Finding]:
-        assert self._base is not None
-        earlier, gap = self.earlier, start.step - self.earlier.step
-        # A new run may well begin with step(to=50), whose amounts then cover all fifty steps.
-        is_new = start.is_inferred and not earlier.has_rows
-        guessed = [key for key in amounts if key not in earlier.totals and not is_new]
-        for key in guessed:
-            self._base[key] = _scaled(amounts[key], start.step, steps)
-        for key, amount in earlier.last_amounts.items() if gap else ():
-            self._base[key] += _scaled(amount, gap, earlier.last_steps)
-        said = []
-        if gap and earlier.has_attempts:
-            said.append(
-                f"this attempt resumes from step {start.step}, but no row covers "
-                f"{_span(earlier.step, start.step)}: that window was open when the checkpoint was "
-                "saved. Call flush() on every rank before saving a checkpoint"
-            )
-            if self._base:
-                said.append("Totals count those steps at the nearest row's amount per step")
-        elif guessed:
-            said.append(
-                f"no earlier row has {' or '.join(guessed)}, so {_span(0, start.step)} count at "
-                "the nearest row's amount per step"
-            )
-        if said:
-            yield Finding("resume", ". ".join(said), step=start.step)
-
-
+_MOST_REMEMBERED = 50_000  # windows, over all ranks
 _HIDDEN = (
     "this attempt was given no start step, so it counts from 0 and hides the earlier attempts' "
     "rows. Nothing is deleted. To resume, call load_state_dict() or pass start_step=; to start "
     "again on purpose, pass start_step=0"
 )
+
+
+class RunningTotals:
+    def __init__(self, ranks: Sequence[int], copies: Copies, *, may_hide_rows: bool) -> None:
+        self.start = Start()  # these two are set before the first window's row
+        self.earlier = Earlier()
+        self.visible_copies: dict[int, tuple[str, int]] = {}  # as in `Hello`, by rank
+        self.latest: tuple[int, Totals] | None = None  # of the highest whole row
+        self._copies = copies
+        self._may_hide_rows = may_hide_rows
+        self._depth = max(_MOST_REMEMBERED // len(ranks), 4)
+        self._by_rank: dict[int, deque[tuple[int, ExactAmounts]]] = {}
+        self._base: dict[str, float] | None = None  # the totals at the start
+        self._to_say: list[Finding] = []
+
+    def note(self, step: int, reports: list[Report]) -> None:
+        for report in reports:
+            if report.totals:
+                if report.rank not in self._by_rank:
+                    self._by_rank[report.rank] = deque(maxlen=self._depth)
+                self._by_rank[report.rank].append((step, report.totals))
+
+    def at(self, step: int, known: Mapping[int, ExactAmounts], is_exact: bool = True) -> Totals:
+        """A rank that is not in `known` counts with its last window up to that step."""
+        by_rank = self._of_each_rank(step, known)
+        own = self._copies.total(by_rank or {})
+        if self._base is None and is_exact:
+            self._base = self._resume(own, max(step - self.start.step, 1))
+        base = self._saved_totals() if self._base is None else self._base
+        return Totals(for_the_store(add_amounts([base, own])), is_exact and by_rank is not None)
+
+    def __call__(self, row: DraftRow) -> Iterator[Finding]:
+        step, start = row.heading.step, self.start
+        if row.heading.kind is not Kind.WINDOW:
+            return
+        if step > start.step and not self._may_hide_rows:  # a row at step 0 hides nothing yet
+            self._may_hide_rows = True
+            if self.earlier.has_rows and not start.step and start.origin is not Origin.GIVEN:
+                yield Finding("resume", _HIDDEN)
+        known = {report.rank: report.totals for report in row.reports if report.totals}
+        if row.missing or not (known or any(report.steps for report in row.reports)):
+            return
+        totals = self.at(step, known)
+        if totals.is_exact:
+            for unit, total in as_numbers(totals.amounts).items():
+                row.values.setdefault(f"total/{unit}", total)
+            if self.latest is None or self.latest[0] <= step:
+                self.latest = step, totals
+        while self._to_say:
+            yield self._to_say.pop(0)
+        if self._copies.exist or self.visible_copies:
+            yield from self._check_copies({rank: as_numbers(own) for rank, own in known.items()})
+
+    def _of_each_rank(
+        self, step: int, known: Mapping[int, ExactAmounts]
+    ) -> dict[int, dict[str, float]] | None:
+        """None if some rank's window at that step is no longer remembered."""
+        found = {rank: as_numbers(own) for rank, own in known.items()}
+        for rank in self._by_rank.keys() - known.keys():
+            windows = self._by_rank[rank]
+            own = next((totals for at, totals in reversed(windows) if at <= step), None)
+            if own is None and len(windows) == self._depth:
+                return None
+            found[rank] = as_numbers(own or {})
+        return found
+
+    def _check_copies(self, by_rank: dict[int, dict[str, float]]) -> Iterator[Finding]:
+        for unit, ranks in self._copies.differing(by_rank).items():
+            yield copies_differ(unit, ranks)
+        for rank, (dim, first) in self.visible_copies.items():
+            own, other = by_rank.get(rank, {}), by_rank.get(first, {})
+            units = [unit for unit, amount in own.items() if amount and other.get(unit) == amount]
+            if rank != first and units:
+                message = (
+                    f"ranks {first} and {rank} differ only along {dim!r} and give the same "
+                    f"{units[0]}, so totals, rates and sums count them twice; pass mesh= to the "
+                    "Logger"
+                )
+                self.visible_copies = {}
+                yield Finding("mesh", message, [first, rank])
+                return
+
+    def _saved_totals(self) -> dict[str, float]:
+        """From the checkpoint, unless it had to guess and the directory knows better."""
+        saved = self.start.totals
+        if saved is not None and (saved.is_exact or self.earlier.step != self.start.step):
+            return as_numbers(saved.amounts)
+        return dict(self.earlier.totals)
+
+    def _resume(self, amounts: dict[str, float], steps: int) -> dict[str, float]:
+        """The totals at the start. This attempt has given `amounts` over its first `steps`."""
+        start, earlier, base = self.start, self.earlier, self._saved_totals()
+        if not start.step:
+            return {}
+        gap = start.step - earlier.step
+        is_inferred = start.origin in (Origin.FIRST_STEP, Origin.FABRIC)
+        # A job that names only some of its steps goes on one stride after its last row.
+        if is_inferred and (not earlier.has_rows or gap + 1 == earlier.last_steps):
+            return base
+        said = []
+        if gap and earlier.has_attempts and (base or start.origin is not Origin.FABRIC):
+            said.append(
+                f"this attempt resumes from step {start.step}, but no whole row covers "
+                f"{_span(earlier.step, start.step)}"
+            )
+        if start.totals is None:
+            if guessed := self._guess(base, gap, amounts, steps):
+                said.append(f"totals count {guessed} at the nearest row's amount per step")
+            if said and not is_inferred:
+                said.append("save state_dict() with each checkpoint, and load it to resume")
+        elif gap and not start.totals.is_exact:
+            said.append("some ranks did not answer when the checkpoint was saved, so totals are low")
+        if said:
+            self._to_say.append(Finding("resume", "; ".join(said), step=start.step))
+        return base
+
+    def _guess(self, base: dict[str, float], gap: int, amounts: dict[str, float], steps: int) -> str:
+        """Add to `base` for the steps that no row has totals for, and name those steps."""
+        start, earlier, guessed = self.start.step, self.earlier, ""
+        for unit, amount in earlier.last_amounts.items() if gap else ():
+            base[unit] += _scaled(amount, gap, earlier.last_steps)
+            guessed = _span(earlier.step, start)
+        for unit in [unit for unit in amounts if unit not in base]:
+            base[unit] = _scaled(amounts[unit], start, steps)
+            guessed = _span(0, start)
+        return guessed
 
 
 def _span(after: int, last: int) -> str:

@@ -1,37 +1,49 @@
 """The writer's role: from its own and all other ranks' messages to rows and alerts."""
 
+import dataclasses
+import functools
 import math
+import queue
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+from distlog.job.mesh import Place
+from distlog.job.naming import name_ranks
 from distlog.job.notice import describe, internal_error
-from distlog.job.ranks import has_process_group, name_ranks, world_size
+from distlog.job.ranks import has_process_group, world_size
+from distlog.logger.arguments import Options
 from distlog.logger.ending.ending import Ending
 from distlog.logger.ending.endings import is_interactive
 from distlog.logger.health.deaths import DeathWatch
 from distlog.logger.health.phases import PhaseWatch
 from distlog.logger.health.probes.processes import is_running, machine_id
 from distlog.logger.health.stalls import StallWatch, Whereabouts
-from distlog.logger.health.starts import StartWatch
-from distlog.logger.options import Options
+from distlog.logger.health.starts import StartWatch, different_schedules
 from distlog.logger.record.intake import Intake
 from distlog.logger.send import mailbox, messages
-from distlog.logger.send.inbox import Delivery, Inbox
-from distlog.logger.send.messages import Hello, Item
-from distlog.logger.send.partial import Heading, Partial, Position
+from distlog.logger.send.mailbox import Notice, Position, Reply
+from distlog.logger.send.messages import Answer, Ask, Hello, Item, Parcel
+from distlog.logger.send.partial import Heading, Kind, Partial, Start, Totals
 from distlog.logger.send.sender import undelivered
 from distlog.logger.write.attempt import Attempt
-from distlog.logger.write.collator import Collator, Ready
+from distlog.logger.write.checkpoints import Checkpoint, Checkpoints
+from distlog.logger.write.copies import Copies
+from distlog.logger.write.inbox import Delivery, Inbox
+from distlog.logger.write.pending import Ready
 from distlog.logger.write.pipeline import Pipeline
-from distlog.logger.write.rank_values import RankValueLog
+from distlog.logger.write.points import Points
 from distlog.logger.write.roster import Roster
 from distlog.logger.write.rows import Finding
-from distlog.logger.write.totals import Totals
+from distlog.logger.write.totals import RunningTotals
+from distlog.logger.write.windows import Windows
 from distlog.media.draft import Files
-from distlog.run.records import Alert
+from distlog.run.records import Alert, Config
+from distlog.run.writing.directory import Facts
 
 # A rank with nothing to say starts its Logger only when it closes it.
 _GRACE_FOR_SILENT_RANKS = 2.0
+_MOST_FAULTS = 100  # in one round
 
 
 class Writer:
@@ -41,163 +53,145 @@ class Writer:
         self,
         options: Options,
         ranks: Sequence[int],
+        place: Place | None,
         intake: Intake,
         attempt: Attempt,
         inbox: Inbox | None,
         on_files: Callable[[Files], None],
     ) -> None:
-        self._intake, self._attempt, self._inbox, self._on_files = intake, attempt, inbox, on_files
-        self._ranks, self._timeout, self._outputs = ranks, options.timeout, attempt.outputs
-        heartbeat, info = mailbox.heartbeat_interval(len(ranks)), attempt.info
+        self.schedule = options.every
+        self._rank = ranks[0]
+        self._timeout = options.timeout
+        self._intake = intake
+        self._attempt = attempt
+        self._outputs = attempt.outputs
+        self._inbox = inbox
+        self._on_files = on_files
+        self._now = 0.0
+        self._closing_since = math.inf
+
+        heartbeat = mailbox.heartbeat_interval(len(ranks))
         lag = heartbeat + 2.5 * mailbox.poll_interval(len(ranks))  # a dispatcher, then a poll
         self._roster = roster = Roster(ranks, max(options.timeout, 2 * lag))
-        self._collator = Collator(roster, options.timeout)
-        self._totals = Totals(may_hide_rows=is_interactive())
-        self._by_rank = RankValueLog(len(ranks), ranks[-1], 0)
-        self._pipeline = Pipeline(self._totals, options.formulas, self._by_rank, info.attempt)
-        self._starts, self._phases = StartWatch(info.last_step > 0), PhaseWatch(roster, lag)
+        self._copies = copies = Copies(ranks[-1], place)
+        self._points = Points(roster, options.row_timeout, copies.exist)
+        self._windows = Windows(roster, options.row_timeout, self._points.keys_at, copies.exist)
+        self._checkpoints = Checkpoints(roster)
+        self.totals = RunningTotals(ranks, copies, may_hide_rows=is_interactive())
+        self._pipeline = Pipeline(
+            roster, copies, self.totals, options.formulas, attempt.info.attempt, self._outputs
+        )
+
         # One process at a prompt is waiting for its user.
-        stall_after = None if info.world_size == 1 and is_interactive() else options.stall_after
-        self._stalls = StallWatch(roster, stall_after or math.inf, lag, 0)
+        is_at_a_prompt = attempt.info.world_size == 1 and is_interactive()
+        stall_after = math.inf if is_at_a_prompt else options.stall_after or math.inf
+        self._stalls = StallWatch(roster, stall_after, lag, 0)
+        self._stall_time = 0.0  # that both lines of the latest stall alert carry
+        self._starts = StartWatch(attempt.info.last_step > 0)
+        self._phases = PhaseWatch(roster, lag)
         self._deaths = DeathWatch(roster, heartbeat, self._is_running)
-        self._machine, self._pids = machine_id(), dict[int, int]()
-        self._released: list[Alert] = []
-        self._store_is_lost = self._has_new_hosts = False
-        self._now, self._closing_since, self._paused = 0.0, math.inf, 0.0
+        self._machine = machine_id()
+        self._hellos: dict[int, Hello] = {}
+        self._greeted = 0  # how many of those run.json has
+        self._echoes: list[Alert] = []  # of endings, to follow any `lost` alert
+        self._from_disk: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._store_is_lost = False
+        self._corrected_at = 0.0
+        self._yielded_at = 0.0
         if inbox:
             inbox.link.start()
 
-    def send_window(self, heading: Heading, window: Partial) -> None:
-        self._alert(self._starts.see(heading, window))
-        self._phases.see(heading, window, self._now)
-        self._attempt.note_window(heading, self._now)
-        if not self._collator.add(heading, window, self._now):
-            self._intake.say("debug", undelivered(heading, window))
-            message = f"windows from {name_ranks(window.senders)} come too late to correct their "
-            message += "rows; they go to the writer's log"
-            self._alert(Finding("late", message, sorted(window.senders), once="old"))
+    @property
+    def notice(self) -> Notice:
+        return Notice(self._checkpoints.requests, self._stalls.question)
+
+    @property
+    def is_congested(self) -> bool:
+        return self._outputs.is_congested
+
+    # What ranks send
+
+    def send_partial(self, heading: Heading, partial: Partial) -> None:
+        self._starts.note_partial(heading)
+        if heading.kind is Kind.POINT:
+            if heading.phase:
+                self._phases.see(heading, partial, self._now)
+            is_taken = self._points.add(heading, partial, self._now)
+        else:
+            self.totals.note(heading.step, partial.reports)
+            is_taken = self._windows.add(heading, partial, self._now)
+        if not is_taken and partial.tables:
+            self._intake.say("debug", undelivered(heading, partial))
+            message = (
+                f"values from {name_ranks(partial.senders)} come too late to correct their rows; "
+                "they go to the writer's log"
+            )
+            self._alert([Finding("late", message, sorted(partial.senders), once="old")])
 
     def send(self, item: Item, rank: int | None = None) -> None:
-        rank = self._ranks[0] if rank is None else rank
-        if isinstance(item, Hello):
-            self._roster.hosts[rank], self._has_new_hosts = item.host, True
-            if item.machine and item.machine == self._machine:
-                self._pids[rank] = item.pid
+        rank = self._rank if rank is None else rank
+        if isinstance(item, Answer):
+            self._checkpoints.note_answer(rank, item)
+        elif isinstance(item, Ask):
+            reply = functools.partial(self._reply, rank, item.ticket)
+            self._checkpoints.ask(rank, item.step, reply, self._now)
+        elif isinstance(item, Hello):
+            self._greet(rank, item)
+        elif isinstance(item, Start):
+            self._attempt.note_start(item, self._now)
+            self._alert(self._starts.see(rank, item))
         elif isinstance(item, Whereabouts):
             self._stalls.note_answer(rank, item)
         elif isinstance(item, Files):
             self._on_files(item)
-        elif isinstance(item, Alert) and item.kind in ("crash", "signal"):
+        elif isinstance(item, Config):
+            self._outputs.publish(self._attempt.add_to_config(item))
+        elif not isinstance(item, Alert):
+            self._outputs.publish(item)
+        elif item.kind in ("crash", "signal"):
+            self._roster.cut_short.add(rank)
             self._deaths.hold(item, self._now)
         else:
-            self._outputs.publish(item)
+            self._outputs.publish(self.with_facts(item))
 
     def send_files(self, item: Files) -> None:
         self._outputs.save_files(item)
 
-    def advance(self, position: Position, now: float) -> Hashable:
-        self._now = now
-        self._roster.report(self._ranks[0], position, now)
-        self._check_store()
-        self._write_rows(final=False, blames=True)
-        self._alert(self._stalls.report(now))
-        if self._inbox:
-            self._inbox.question = self._stalls.question
-        return self._stalls.question
+    def ask(self, step: int, reply: "queue.SimpleQueue[Totals]") -> None:
+        self._checkpoints.ask(self._rank, step, reply.put, self._now)
+        self._intake.wake()  # for this rank's own answer
 
-    def flush(self) -> None:
-        while self._released:  # after the `lost` alert that they may be the echoes of
-            self._outputs.publish(self._released.pop(0))
-        self._outputs.flush()
+    def _reply(self, rank: int, ticket: int, totals: Totals) -> None:
+        assert self._inbox is not None
+        self._inbox.reply(rank, Reply(ticket, totals))
 
-    def is_settled(self, now: float) -> bool:
-        roster = self._roster
-        if self._closing_since == math.inf:
-            self._closing_since = now
-            roster.leave(self._ranks[0])
-            if self._inbox:
-                self._inbox.is_hurried = True
-                self._inbox.link.wake()
-        in_grace = now - self._closing_since < _GRACE_FOR_SILENT_RANKS
-        is_done = self._store_is_lost or not any(
-            rank not in roster.late
-            or roster.is_alive(rank, now)
-            or (in_grace and roster.heard[rank] == -math.inf)
-            for rank in roster.present - self._deaths.lost.keys()
-        )
-        return is_done and self._attempt.earlier(now) is not None
-
-    def close(self, ending: Ending, drain: Callable[[], None]) -> list[str]:
-        if self._inbox:
-            self._inbox.close(min(ending.time_left() / 2, 1 + self._inbox.interval))
-        self._write_rows(final=True, blames=ending.status == "finished")
-        drain()
-        self._outputs.to_disk({"status": ending.status, "ended": time.time()})
-        self.flush()
-        losses = self._outputs.close(ending.time_left, drain)
-        if self._inbox:
-            self._inbox.link.join(0 if self._store_is_lost else min(ending.time_left() / 8, 0.1))
-            self._inbox.link.stop(min(ending.time_left(), 1 + self._inbox.interval))
-        absent = self._roster.present - {self._ranks[0]}
-        if absent and ending.status == "finished":
-            losses.append(f"whatever {name_ranks(absent)} had not sent yet")
-        return losses
-
-    def _write_rows(self, *, final: bool, blames: bool) -> None:
-        now, polled = self._now, self._inbox.polled if self._inbox else self._now
-        for delivery in self._inbox.take() if self._inbox else ():
-            self._take(delivery)
-            self._pause()
-        if self._has_new_hosts:
-            self._has_new_hosts = False
-            self._attempt.note_hosts(self._roster.hosts)
-        lost, released = self._deaths.check(self._ranks[0], polled, now, final=final)
-        self._alert(lost)
-        self._released += released
-        if (earlier := self._attempt.earlier(math.inf if final else now)) is None:
-            return  # totals go on from the earlier attempts', which are still being read
-        self._totals.earlier = earlier
-        for ready in self._collator.ready(now, final=final):
-            self._pause()
-            if ready.newly_late and blames:
-                self._alert_late(ready, final)
-            self._publish(ready)
-        while self._collator.errors:
-            error = self._collator.errors.pop()
-            self._alert(Finding("internal", internal_error(error), once=repr(type(error))))
-        for values in self._by_rank.due(now, final=final):
-            self._outputs.to_disk(values)
-        self._alert(*self._phases.check(now, final=final))
-
-    def _publish(self, ready: Ready) -> None:
-        try:
-            for_disk, for_sinks, findings = self._pipeline.records(ready)
-        except Exception as error:  # it must not cost the rows behind it
-            self._alert(Finding("internal", internal_error(error), once=repr(type(error))))
-            return
-        for record in for_disk:
-            self._outputs.to_disk(record)
-        for record in for_sinks:
-            self._outputs.to_sinks(record)
-        self._alert(*findings)
+    def _greet(self, rank: int, hello: Hello) -> None:
+        self._hellos[rank] = hello
+        self._roster.hosts[rank] = hello.host
+        if place := hello.place:
+            self._roster.places[rank] = place
+            self._roster.stages[rank] = place.stage
+            self._copies.note(rank, place)
+        elif hello.visible_copies:
+            self.totals.visible_copies[rank] = hello.visible_copies
 
     def _take(self, delivery: Delivery) -> None:
         for rank in delivery.malformed:
             self._malformed(rank, ValueError("it is not a distlog message"))
         for some in delivery.messages:
-            windows: dict[bytes, dict[int, bytes]] = {}
+            alike: dict[tuple[Heading, bytes], dict[int, Parcel]] = {}
             for rank, message in some.items():
-                if parts := messages.split_window(message):
-                    windows.setdefault(parts[0], {})[rank] = parts[1]
-                    continue
                 try:
                     item = messages.unpack(message)
                 except messages.MALFORMED as error:
                     self._malformed(rank, error)
+                    continue
+                if isinstance(item, Parcel):
+                    alike.setdefault((item.heading, item.layout), {})[rank] = item
                 else:
                     self.send(item, rank)
-            for head, bodies in windows.items():
-                self._take_windows(head, bodies)
+            for (heading, _), parcels in alike.items():
+                self._take_parcels(heading, parcels)
         roster, now = self._roster, self._now
         for rank, box in delivery.boxes.items():
             if box.state == mailbox.BEHIND:
@@ -207,16 +201,133 @@ class Writer:
             if box.state == mailbox.CLOSED:
                 roster.leave(rank)
 
-    def _take_windows(self, head: bytes, bodies: dict[int, bytes]) -> None:
+    def _take_parcels(self, heading: Heading, parcels: dict[int, Parcel]) -> None:
         try:
-            heading, window = messages.unpack_windows(head, list(bodies), list(bodies.values()))
+            partial = messages.unpack_parcels(
+                list(parcels), list(parcels.values()), keeps_ranks_apart=self._copies.exist
+            )
         except messages.MALFORMED as error:
-            if len(bodies) == 1:
-                return self._malformed(min(bodies), error)
-            for rank, body in bodies.items():  # to find whose it is
-                self._take_windows(head, {rank: body})
+            if len(parcels) == 1:
+                return self._malformed(min(parcels), error)
+            for rank, parcel in parcels.items():  # to find whose it is
+                self._take_parcels(heading, {rank: parcel})
             return None
-        return self.send_window(heading, window)
+        return self.send_partial(heading, partial)
+
+    # Each round
+
+    def advance(self, position: Position, now: float) -> None:
+        self._now = now
+        self._roster.report(self._rank, position, now)
+        while not self._from_disk.empty():
+            self._from_disk.get()()
+        self._check_store()
+        self._write_rows()
+        self._check_stall()
+        if self._inbox:
+            self._inbox.post(self.notice)
+
+    def flush(self) -> None:
+        while self._echoes:
+            self._outputs.publish(self.with_facts(self._echoes.pop(0)))
+        self._outputs.flush()
+
+    def _write_rows(self, *, final: bool = False, blames: bool = True) -> None:
+        now, polled = self._now, self._inbox.polled if self._inbox else self._now
+        for delivery in self._inbox.take() if self._inbox else ():
+            self._take(delivery)
+            self._let_training_run()
+        self._note_ranks(final)
+        lost, echoes = self._deaths.check(self._rank, polled, now, final=final)
+        self._alert(lost)
+        self._echoes += echoes
+        if (earlier := self._attempt.earlier(math.inf if final else now)) is None:
+            return  # totals go on from the earlier attempts', which are still being read
+        self.totals.earlier, self.totals.start = earlier, self._attempt.start or Start()
+        through = math.inf if final else -1
+        self._publish(self._points.ready, now, through)
+        self._publish(self._windows.ready, now, through)
+        if final or now - self._corrected_at >= 1:
+            self._corrected_at = now
+            self._publish(self._points.corrections)
+            self._publish(self._windows.corrections)
+        for checkpoint in self._checkpoints.take_due(now, self._is_in_a_phase):
+            self._complete(checkpoint)
+        self._pipeline.write_values_by_rank(now, final=final)
+        self._name_trouble(final, blames)
+
+    def _publish(self, take_rows: Callable[..., Iterable[Ready]], *args: Any) -> None:
+        """A fault in distlog itself costs one row, and the others are taken anew."""
+        for _ in range(_MOST_FAULTS):
+            try:
+                for ready in take_rows(*args):
+                    self._alert(self._pipeline.publish(ready))
+                    self._let_training_run()
+                return
+            except Exception as error:
+                self._alert([Finding("internal", internal_error(error), once=repr(type(error)))])
+
+    def _is_in_a_phase(self, checkpoint: Checkpoint) -> bool:
+        return self._points.is_underway(checkpoint.request.step, checkpoint.replies, self._now)
+
+    def _complete(self, checkpoint: Checkpoint) -> None:
+        """Write all rows up to its step, and reply once they are on disk."""
+        step, answers = checkpoint.request.step, checkpoint.answers
+        absent = self._checkpoints.absent(checkpoint, self._now)
+        holding = [rank for rank, answer in answers.items() if answer.holds_values]
+        self._publish(self._points.ready, self._now, step)
+        self._publish(self._windows.ready, self._now, step, holding)
+        known = {rank: one.totals for rank, one in answers.items() if one.totals is not None}
+        totals = self.totals.at(step, known, is_exact=not absent and len(known) == len(answers))
+        for reply in checkpoint.replies.values():
+            self._outputs.after_disk(functools.partial(reply, totals))
+
+    def _note_ranks(self, final: bool) -> None:
+        if self._greeted < len(self._hellos):
+            self._attempt.note_ranks(self._roster.hosts, self._roster.places)
+        elif not final:
+            return
+        self._greeted = len(self._hellos)
+        if final or self._greeted == len(self._roster.heard):
+            schedules = {rank: hello.every for rank, hello in self._hellos.items()}
+            self._alert([different_schedules(schedules, self._rank)])
+
+    def _name_trouble(self, final: bool, blames: bool) -> None:
+        for newly_late in (self._windows.newly_late, self._points.newly_late):
+            while newly_late:
+                step, ranks = newly_late.pop(0)
+                self._alert([self._late(step, ranks, final)] if blames else [])
+        while self._points.replaced:
+            step, key = self._points.replaced.pop(0)
+            message = (
+                f"{key!r} has gone back to step {step}, so its new values replace the points that "
+                "it had; give a step that keeps counting, such as the number of batches so far"
+            )
+            self._alert([Finding("step_mismatch", message, step=step, once="back", key=key)])
+        self._alert(self._phases.check(self._now, final=final))
+
+    def _late(self, step: int, ranks: list[int], final: bool) -> Finding:
+        when = "before the writer closed" if final else "in time"
+        summary = f"{name_ranks(ranks)} did not reach step {step} {when}"
+        message = f"{summary}; until they catch up, rows go on without them, and are marked"
+        if not any(self._roster.counts[rank] for rank in ranks):
+            message += ". Every rank must make a Logger and step it, unless ranks= leaves it out"
+        return Finding("late", message, ranks, step, summary=summary)
+
+    def _check_stall(self) -> None:
+        if (finding := self._stalls.report(self._now)) is None:
+            return
+        alert = self._intake.alert_of(*finding[:4])
+        if self._stalls.has_only_stacks:
+            self._stall_time = alert.time
+            self._outputs.to_disk(self.with_facts(alert))
+            self._outputs.after_disk(self._after_stacks)
+        else:
+            self._intake.put(dataclasses.replace(alert, time=self._stall_time))
+
+    def _after_stacks(self) -> None:
+        self._from_disk.put(lambda: self._stalls.ask_for_collectives(self._now))
+        self._intake.wake()
 
     def _check_store(self) -> None:
         if self._inbox is None:
@@ -227,43 +338,91 @@ class Writer:
                 )
                 self._intake.alert("store", message, once="early")
             return
-        link, trouble = self._inbox.link, None
+        link, roster, trouble = self._inbox.link, self._roster, None
         if link.failure:
             trouble = f"has gone ({link.failure})"
         elif link.busy_for() > self._timeout / 2 + self._inbox.interval:
             trouble = "does not answer"
         if trouble and not self._store_is_lost:
-            self._write_rows(final=False, blames=True)
-            self._roster.give_up_on(self._ranks[1:])
+            self._write_rows()
+            roster.give_up_on(roster.heard.keys() - {self._rank})
             message = f"the job's store {trouble}. Until it is back, rows hold the writer's values "
             self._intake.alert("store", f"{message}alone; other ranks keep theirs in their logs")
         elif self._store_is_lost and not trouble:  # the ranks could not be heard meanwhile
-            heard = self._roster.heard
-            heard.update({rank: self._now for rank in heard if heard[rank] > -math.inf})
+            heard = [rank for rank, when in roster.heard.items() if when > -math.inf]
+            roster.heard.update(dict.fromkeys(set(heard) - self._deaths.lost.keys(), self._now))
         self._store_is_lost = trouble is not None
 
-    def _is_running(self, rank: int) -> bool | None:
-        return is_running(self._pids[rank]) if rank in self._pids else None
+    # The ending
 
-    def _alert(self, *findings: Finding | None) -> None:
-        for finding in filter(None, findings):
-            self._intake.alert(*finding)
+    def is_settled(self, ending: Ending, now: float) -> bool:
+        roster = self._roster
+        if self._closing_since == math.inf:
+            self._closing_since = now
+            roster.leave(self._rank)
+            if self._inbox:
+                self._inbox.is_hurried = True
+                self._inbox.link.wake()
+        if ending.cause or not ending.may_wait_for_device():
+            self._checkpoints.ask_for_everything(roster.counts[self._rank])
+        in_grace = now - self._closing_since < _GRACE_FOR_SILENT_RANKS
+        is_done = self._store_is_lost or not any(
+            rank not in roster.late
+            or roster.is_alive(rank, now)
+            or (in_grace and roster.heard[rank] == -math.inf)
+            for rank in roster.present - self._deaths.lost.keys()
+        )
+        return is_done and self._attempt.earlier(now) is not None
 
-    def _alert_late(self, ready: Ready, final: bool) -> None:
-        step, who = ready.heading.id.step, name_ranks(ready.newly_late)
-        when = "before the writer closed" if final else f"within {self._timeout:g} s"
-        message = f"{who} did not reach step {step} {when}; "
-        message += "rows go on without them, and have no rates, until they catch up"
-        if not any(self._roster.counts[rank] for rank in ready.newly_late):
-            message += ". Every rank must make a Logger and step it, unless ranks= leaves it out"
-        self._alert(Finding("late", message, ready.newly_late, step))
+    def close(self, ending: Ending, drain: Callable[[], None]) -> None:
+        if self._inbox:
+            self._inbox.close(min(ending.time_left() / 2, 1 + self._inbox.interval))
+        self._write_rows(final=True, blames=ending.status == "finished")
+        drain()
+        self._outputs.to_disk(Facts({"status": ending.status, "ended": time.time()}))
+        self.flush()
+        ending.losses += self._outputs.close(ending.time_left, drain)
+        if self._inbox:
+            self._inbox.link.join(0 if self._store_is_lost else min(ending.time_left() / 8, 0.1))
+            self._inbox.link.stop(min(ending.time_left(), 1 + self._inbox.interval))
+        if (absent := self._roster.present) and ending.status == "finished":
+            ending.losses.append(f"whatever {name_ranks(absent)} had not sent yet")
+
+    # Alerts
+
+    def _alert(self, findings: Iterable[Finding | None]) -> None:
+        for one in findings:
+            if one is not None:
+                self._intake.alert(*one[:5], key=one.key, since=one.since, summary=one.summary)
+
+    def with_facts(self, alert: Alert) -> Alert:
+        """With what only the writer knows: the attempt, and the ranks' hosts and coordinates."""
+        roster = self._roster
+        first, newline, rest = alert.message.partition("\n")
+        summary = alert.summary or first
+        coordinates = roster.coordinates(alert.ranks) if len(alert.ranks) < len(roster.heard) else ""
+        if coordinates and coordinates not in alert.message and name_ranks(alert.ranks) in first:
+            first, summary = f"{first} ({coordinates})", f"{summary} ({coordinates})"
+        hosts = dict.fromkeys(roster.hosts[rank] for rank in alert.ranks if rank in roster.hosts)
+        return dataclasses.replace(
+            alert,
+            message=first + newline + rest,
+            summary=summary,
+            attempt=self._attempt.directory.attempt,
+            hosts=tuple(hosts),
+        )
 
     def _malformed(self, rank: int, error: Exception) -> None:
         message = f"skipped a malformed message from rank {rank} ({describe(error)})"
-        self._alert(Finding("malformed", message, [rank], once=rank // 64))
+        self._alert([Finding("malformed", message, [rank], once=rank // 64)])
 
-    def _pause(self) -> None:
+    def _is_running(self, rank: int) -> bool | None:
+        hello = self._hellos.get(rank)
+        is_here = hello is not None and hello.machine and hello.machine == self._machine
+        return is_running(hello.pid) if hello and is_here else None
+
+    def _let_training_run(self) -> None:
         # Left alone, Python would make the training thread wait 5 ms for the GIL at every op.
-        if len(self._ranks) > 16 and time.monotonic() - self._paused > 0.001:
+        if len(self._roster.heard) > 16 and time.monotonic() - self._yielded_at > 0.001:
             time.sleep(0)
-            self._paused = time.monotonic()
+            self._yielded_at = time.monotonic()

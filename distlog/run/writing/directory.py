@@ -3,18 +3,19 @@
 import contextlib
 import dataclasses
 import math
+import re
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from distlog.job.threads import start_thread
 from distlog.run import codec, lock, manifest
-from distlog.run.records import Config, Message, Record, Row, RunInfo
+from distlog.run.records import Alert, Config, Message, Progress, Record, Row, RunInfo
 from distlog.run.writing import history
 from distlog.run.writing.appender import Appender
 from distlog.run.writing.provenance import launch_facts
@@ -34,12 +35,23 @@ class RankValues(NamedTuple):
     columns: dict[str, list[float | None]]
 
 
+class Facts(NamedTuple):
+    """New fields for this attempt's entry in run.json."""
+
+    fields: dict[str, Any]
+
+
+ForDisk: TypeAlias = Record | RankValues | Facts
+
+
 class RunDirectory:
-    """The sink that is always there. Besides records it takes dicts, which update run.json.
+    """The sink that is always there.
 
     Until the disk lets it read what earlier attempts left, it describes a new run, holds its
     records, and writes nothing.
     """
+
+    writes_to_run_directory = True
 
     def __init__(
         self,
@@ -50,20 +62,38 @@ class RunDirectory:
         on_removal: Callable[[], None],
     ) -> None:
         self.path = path
-        self.run_id, self.config = secrets.token_hex(6), config
-        self.attempt = self.last_step = 0
+        # These describe a new run until the disk has told of an earlier one.
+        self.run_id = secrets.token_hex(6)
+        self.config = config
+        self.attempt = 0
+        self.last_step = 0
+        self.has_rows = False
         self.refusal: Exception | None = None
-        self.is_waiting_for_lock = self.has_rows = False
-        self._name, self._on_removal, self._manifest_path = name, on_removal, path / "run.json"
-        self._files = {n: Appender(path / f"{n}.jsonl") for n in ("metrics", "events", "ranks")}
-        self._facts: dict[str, Any] = {"attempt": 0, "status": "running", "started": time.time()}
-        self._facts |= {"ended": None, "git": None, **facts, **launch_facts()}
+        self.is_waiting_for_lock = False
+        self._name = name
+        self._on_removal = on_removal
+        self._progress: Callable[[], Progress] = Progress
+        self._manifest_path = path / "run.json"
         self._manifest: dict[str, Any] | None = None
-        self._early: list[Record | RankValues] = []
+        self._facts: dict[str, Any] = {
+            "attempt": 0,
+            "status": "running",
+            "unwritten": 0,
+            "started": time.time(),
+            "ended": None,
+            "git": None,
+            **facts,
+            **launch_facts(),
+        }
+        self._files = {n: Appender(path / f"{n}.jsonl") for n in ("metrics", "events", "ranks")}
+        self._early: list[ForDisk] = []
         self._dropped = 0
-        self._locked = self._saved = self._has_given_up = False
+        self._locked = False
+        self._saved = False  # whether run.json has been written
         self._changed = True
-        self._answered, self._claimed = threading.Event(), threading.Event()
+        self._has_given_up = False
+        self._answered = threading.Event()  # the claim has succeeded, failed, or has to wait
+        self._claimed = threading.Event()
 
     def claim(self, patience: float) -> None:
         """Raises if the directory is another's. A broken or hung disk costs at most `patience`.
@@ -91,14 +121,15 @@ class RunDirectory:
         return sum(held) + sum(not isinstance(r, RankValues) for r in self._early) + self._dropped
 
     def open(self, info: RunInfo) -> None:
+        self._progress = info.progress
         self._claimed.wait()
         self.await_lock()
 
-    def write(self, record: Record | RankValues | dict[str, Any]) -> None:
-        if isinstance(record, dict):
-            self._facts.update(record)
+    def write(self, record: ForDisk) -> None:
+        if isinstance(record, Facts):
+            self._facts.update(record.fields)
             self._changed = True
-        elif isinstance(record, Message | Config):
+        elif isinstance(record, Message):
             pass
         elif self._manifest is None and len(self._early) < _MOST_EARLY_RECORDS:
             self._early.append(record)
@@ -108,10 +139,15 @@ class RunDirectory:
             if record.attempt != self.attempt:
                 record = dataclasses.replace(record, attempt=self.attempt)
             self._files["metrics"].add(codec.row_line(record))
+        elif isinstance(record, Config):
+            self._set_config(self._manifest, dict(record.config))
+            self._changed = True
         elif isinstance(record, RankValues):
             self._files["ranks"].add(msgspec.json.encode(self._rank_fields(record)) + b"\n")
         else:
             fields = codec.event_fields(record, self.path)
+            if not isinstance(record, Alert) and (count := self._progress().step) < record.step:
+                fields["logged_at"] = count  # so that a resume does not take it for its own future
             self._files["events"].add(codec.line(fields | {"attempt": self.attempt}))
 
     def flush(self) -> None:
@@ -136,11 +172,15 @@ class RunDirectory:
                 self._saved, self._changed = True, False
 
     def close(self) -> None:
+        if self._locked and self._saved and self._facts["status"] != "running":
+            if self._changed or self.unwritten:
+                with contextlib.suppress(OSError):
+                    _end_in_place(self._manifest_path, self._facts["status"], self.unwritten)
         if self._locked:
             self._locked = False
             lock.release(self.path)
 
-    def amend(self, *records: Record | dict[str, Any]) -> None:
+    def amend(self, *records: ForDisk) -> None:
         """Write after `close`, unless another attempt has begun since."""
         with contextlib.suppress(OSError, ValueError, lock.DirectoryInUseError):
             lock.acquire(self.path)
@@ -192,6 +232,14 @@ class RunDirectory:
         }
         return {**fields, "_ranks": values.ranks, **cells}
 
+    def _set_config(self, described: dict[str, Any], config: dict[str, Any]) -> None:
+        """Earlier attempts keep the one that they had."""
+        if config and config != described["config"]:
+            for attempt in described["attempts"]:
+                if attempt is not self._facts:
+                    attempt.setdefault("config", described["config"])
+            described["config"] = config
+
     def _with_this_attempt(self) -> dict[str, Any]:
         described: dict[str, Any] = {"format": codec.FORMAT, "id": self.run_id, "name": self._name}
         described |= {"config": {}, "attempts": []}
@@ -204,14 +252,21 @@ class RunDirectory:
         for attempt in attempts:
             if attempt["status"] == "running":  # or it would still hold the lock
                 attempt["status"] = "killed"
-        if self.config and self.config != described["config"]:
-            for attempt in attempts:
-                attempt.setdefault("config", described["config"])
-            described["config"] = self.config
+        self._set_config(described, self.config)
         used = [*(attempt["attempt"] for attempt in attempts), *(row.attempt for row in rows)]
         self.attempt = self._facts["attempt"] = max(used, default=-1) + 1
-        self.last_step = max((row.step for row in rows), default=0)
+        self.last_step = max(map(history.count_of, rows), default=0)
         self.has_rows = bool(rows)
         self.run_id, self.config = described["id"], described["config"]
         attempts.append(self._facts)
         return described
+
+
+def _end_in_place(path: Path, status: str, unwritten: int) -> None:
+    """Overwrite the last attempt's ending where it stands, which needs no room on a full disk."""
+    with path.open("r+b", buffering=0) as file:
+        places = list(re.finditer(rb'\n {6}"status": "\w+",\s+"unwritten": \d+,\s+', file.readall()))
+        if places:
+            fields = f'"status":"{status}","unwritten":{unwritten},'.encode()
+            file.seek(places[-1].start())
+            file.write(fields.ljust(len(places[-1][0])))

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distlog.run import codec, manifest
+from distlog.run.keys import PEAK_MEMORY, STEP_TIME, TOTALS
 from distlog.run.records import Row
 
-_TOTALS = ("total/samples", "total/tokens", "total/flops")
-_SIGNS_OF_STEPS = {"time/step", "memory/peak_mib", *_TOTALS}
+_SIGNS_OF_STEPS = {STEP_TIME, PEAK_MEMORY, *TOTALS}
 # A row can be corrected after later ones were written, but by no more than this many values.
 _MOST_OUT_OF_ORDER = 300_000
 
 
 class Earlier(NamedTuple):
-    """The last training row that a resume leaves visible: its step, its totals, and its share."""
+    """The last whole window that a resume leaves visible: its step, and its totals by unit."""
 
     has_attempts: bool = False
     has_rows: bool = False
@@ -27,6 +27,11 @@ class Earlier(NamedTuple):
     totals: Mapping[str, float] = {}
     last_amounts: Mapping[str, float] = {}
     last_steps: int = 1
+
+
+def count_of(row: Row) -> int:
+    """How far training had got: a point may be for a later step."""
+    return row.step if row.logged_at is None else row.logged_at
 
 
 def last_rows(directory: Path) -> list[Row]:
@@ -40,12 +45,16 @@ def before(directory: Path, start_step: int, attempt: int) -> Earlier:
         starts = {one["attempt"]: one["start_step"] for one in manifest.load(directory)["attempts"]}
         found = _last_two(_visible(directory, starts, start_step, attempt), start_step)
     last, previous, *_ = *found, Row(0, {}), Row(0, {})
-    totals = {key: last.values[key] for key in _TOTALS if key in last.values}
-    if not previous.values.keys() >= totals.keys():
-        previous = Row(0, dict.fromkeys(totals, 0))
-    amounts = {key: total - previous.values[key] for key, total in totals.items()}
+    totals, before_it = _totals(last), _totals(previous)
+    if not before_it.keys() >= totals.keys():
+        previous, before_it = Row(0, {}), dict.fromkeys(totals, 0)
+    amounts = {unit: total - before_it[unit] for unit, total in totals.items()}
     steps = max(last.step - previous.step, 1)
     return Earlier(attempt > 0, bool(found), last.step, totals, amounts, steps)
+
+
+def _totals(row: Row) -> dict[str, float]:
+    return {key.removeprefix("total/"): row.values[key] for key in TOTALS if key in row.values}
 
 
 def _last_two(rows: Iterator[Row], start_step: int) -> list[Row]:
@@ -69,9 +78,9 @@ def _visible(directory: Path, starts: dict[int, int], limit: float, attempt: int
         if row.attempt < attempt:
             attempt, limit, trained_from = row.attempt, min(limit, trained_from), math.inf
         start = starts.get(row.attempt, 0)
-        if row.phase is None and row.attempt == attempt and row.step > start:
+        if row.phase is None and row.attempt == attempt and count_of(row) > start:
             trained_from = start
-            if row.step <= limit and not _SIGNS_OF_STEPS.isdisjoint(row.values):
+            if row.step <= limit and not row.missing and not _SIGNS_OF_STEPS.isdisjoint(row.values):
                 yield row
 
 

@@ -3,24 +3,28 @@ import pytest
 from distlog.logger.health.deaths import DeathWatch
 from distlog.logger.health.stalls import StallWatch, Whereabouts
 from distlog.logger.health.stragglers import StragglerWatch
-from distlog.logger.send.partial import Heading, Measure, Partial, Position, Rule, WindowId
+from distlog.logger.send.mailbox import Position
+from distlog.logger.send.partial import Heading, Partial, Report
+from distlog.logger.write.copies import Copies
 from distlog.logger.write import rows
 from distlog.logger.write.roster import Roster
 from distlog.sinks import Alert
 
 
 def row_of(timers, **system):
-    measures = {(Rule.TIME, f"time/{k}"): v for k, v in {"step": [1.0], **timers}.items()}
-    measures |= {(Rule.OWN, f"system/{k}"): v for k, v in system.items()}
-    by_rank = {n: Measure([*range(len(v))], v, [1] * len(v)) for n, v in measures.items()}
-    partial = Partial(frozenset(), [], by_rank)
-    return rows.finish(Heading(WindowId(1)), partial, is_complete=True, is_first=True)
+    reports = []
+    for rank in range(max(map(len, timers.values()))):
+        own = {name: (seconds[rank], 1) for name, seconds in timers.items()}
+        report = Report(rank, 1, timed_steps=1, seconds=own.pop("step", (1.0,))[0], timers=own)
+        report.system = {f"system/{key}": values[rank] for key, values in system.items()}
+        reports.append(report)
+    return rows.finish(Heading(1), Partial(frozenset(), [], reports), Copies(9, None))
 
 
 def blamed(*windows, waited=0):
     watch, found = StragglerWatch(), []
     for place, row in enumerate(map(row_of, windows)):
-        row = row._replace(automatic=row.automatic._replace(waited=waited))
+        row.automatic.waited = waited
         found += [(place, finding.ranks) for finding in watch(row)]
     return found
 
@@ -63,7 +67,7 @@ def test_a_straggler_alert_quotes_its_card():
     )
 
 
-def test_a_stall_report_puts_the_odd_ranks_first_and_comes_once():
+def test_a_stall_report_puts_the_odd_ranks_first_and_needs_only_stacks():
     roster = Roster(range(5), 30)
     roster.hosts, watch = dict(enumerate("aabbc")), StallWatch(roster, 100, 1, 0)
     watch.note_answer(4, Whereabouts(1, "long ago"))
@@ -72,7 +76,12 @@ def test_a_stall_report_puts_the_odd_ranks_first_and_comes_once():
     assert (watch.report(151), watch.question) == (None, 1)
     for rank in range(4):
         watch.note_answer(rank, Whereabouts(*((6, "loading") if rank == 2 else (7, "all_reduce"))))
-    assert watch.report(154)[1:3] == (
+    with_stacks = watch.report(154)
+    assert (watch.has_only_stacks, watch.report(155)) == (True, None)
+    watch.ask_for_collectives(155)
+    assert (watch.question, watch.report(156)) == (2, None)  # no rank gets to answer that
+    assert (watch.report(158).ranks, watch.has_only_stacks) == ([2, 4], False)
+    assert with_stacks[1:3] == (
         "no rank has recorded anything for 104 s\nrank 4 on c: no answer\n"
         "rank 2 on b, at step 6:\nloading\nranks 0-1, 3 on a, b, at step 7:\nall_reduce",
         [2, 4],
@@ -95,24 +104,25 @@ def test_a_rank_on_another_host_is_lost_if_it_alone_does_not_answer_an_ending():
     crash = Alert("crash", 7, (3,), "raised RuntimeError", 2)
     watch.hold(term, 100.2), watch.hold(crash, 100.3), roster.leave(3)
     roster.report(2, Position(8), 101)  # alive, and not signalled
-    assert watch.check(0, 101.1, 101.1) == (None, [])
-    lost, echoes = watch.check(0, 102, 102)
-    assert (lost.ranks, lost.step, echoes) == ([1], 7, [crash, term])
+    assert watch.check(0, 101.1, 101.1) == ([], [])
+    [lost], echoes = watch.check(0, 102, 102)
+    assert (lost.ranks, lost.since, lost.step, echoes) == ([1], 7, 8, [crash, term])
 
 
 def test_silence_is_a_death_only_after_the_timeout_and_only_if_the_store_was_read():
     roster, watch = deaths_on_other_hosts(2)
-    assert [watch.check(0, polled, 999)[0] for polled in (101, 129)] == [None, None]
-    assert watch.check(0, 131, 999)[0].ranks == [1]
-    assert watch.check(0, 140, 999)[0] is None
+    assert [watch.check(0, polled, 999)[0] for polled in (101, 129)] == [[], []]
+    assert watch.check(0, 131, 999)[0][0].ranks == [1]
+    assert watch.check(0, 140, 999)[0] == []
     roster.report(1, Position(9), 141)
-    assert (watch.check(0, 142, 999)[0], watch.lost) == (None, {})
+    [back], _ = watch.check(0, 142, 999)
+    assert (back.kind, back.ranks, watch.lost) == ("returned", [1], {})
 
 
-@pytest.mark.parametrize(("closed", "lost"), [(range(2, 4096), [1]), ((), None)])
+@pytest.mark.parametrize(("closed", "lost"), [(range(2, 4096), [[1]]), ((), [])])
 def test_in_a_large_job_rare_reports_are_no_sign_of_death(closed, lost):
     roster, watch = deaths_on_other_hosts(4096, heartbeat=4)
     watch.hold(Alert("signal", 7, (0,), "got SIGTERM"), 101)
     roster.present.difference_update(closed)
-    finding, _ = watch.check(0, 103, 103, final=True)
-    assert (finding and finding.ranks) == lost
+    findings, _ = watch.check(0, 103, 103, final=True)
+    assert [finding.ranks for finding in findings] == lost

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import distlog
-from distlog.logger import dispatcher
+from distlog.logger import live
 from distlog.view.demo import torchrun
 from distlog.view.main import main
 from tests.support.logs import alerts, own_steps, quiet, train, written
@@ -40,7 +40,7 @@ def die_in_a_step(rank, directory, victim, death, echo, setting=""):
     if setting == "own faulthandler":
         faulthandler.enable()
     if setting == "other hosts":
-        dispatcher.machine_id = lambda: f"host{rank}"
+        live.machine_id = lambda: f"host{rank}"
     log = quiet(directory, sinks=[Subjects("json://127.0.0.1")] * (setting == "notify"))
     train(log, 5)
     own_log = directory / f"logs/rank{rank}.log"

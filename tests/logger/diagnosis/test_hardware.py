@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import distlog
 from distlog.job.device import streams
-from distlog.logger import background
+from distlog.logger.send import gauges
 from distlog.logger.health.probes.system import SystemSampler
 from tests.support.fake_device import FakeDevice
 from tests.support.logs import alerts, quiet, written
@@ -49,7 +49,7 @@ def train_on_cards(rank, directory, hot_rank):
     device = FakeDevice(patch)
     mock_nvml(patch, rank == hot_rank)
     patch.setattr(streams, "card", lambda device: ("NVIDIA H100 80GB HBM3", f"uuid{rank}"))
-    patch.setattr(background, "SystemSampler", lambda **o: SystemSampler(**o, interval=0.02))
+    patch.setattr(gauges, "SystemSampler", lambda **o: SystemSampler(**o, interval=0.02))
     with quiet(directory, system=True, peak_flops="auto") as log:
 
         def has_all_cards():

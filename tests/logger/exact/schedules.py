@@ -8,7 +8,6 @@ import dataclasses
 import math
 import random
 from collections import defaultdict
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +15,11 @@ import numpy as np
 RANKS, NAMES = 3, ["web", "code", "books"]
 OPS = {"loss": "mean", "acc": "mean", "n": "sum", "low": "min", "high": "max", "lr": "last"}
 OPS |= {"source": "mean", "load": "sum", "reward": "distribution"}
-OPS |= {"score": "mean", "note": "last"}  # recorded only between a step and a flush or close
-TRAINING_KEYS = list(OPS)[:-2]
+BASE = 1000  # each step gives BASE**rank samples, so a total says how far each rank had got
+
+
+def op_of(key):
+    return OPS[key.split("/")[0].split("@")[0]]
 
 
 class Record(NamedTuple):
@@ -26,90 +28,106 @@ class Record(NamedTuple):
     weight: object = None
     by: object = None
 
+    @property
+    def names(self):
+        return NAMES if self.key.startswith(("source", "load")) else None
+
     def samples(self):
         """(key, value, weight) for each sample that counts, in order."""
         shape = self.values.shape
         weights = np.broadcast_to(1 if self.weight is None else self.weight, shape)
-        places = np.arange(len(NAMES)) if self.key == "load" else self.by
+        places = np.arange(len(NAMES)) if self.key.startswith("load") else self.by
         places = np.broadcast_to(0 if places is None else places, shape)
         for value, weight, place in zip(
             *(array.ravel().tolist() for array in (self.values, weights, places)), strict=True
         ):
             if weight and place >= 0:
-                name = f"/{NAMES[place]}" if self.key in ("source", "load") else ""
-                yield self.key + name, value, +weight
+                yield self.key + (f"/{NAMES[place]}" if self.names else ""), value, +weight
 
 
 @dataclasses.dataclass
 class Attempt:
     start: int
-    every: int
+    every: list  # for each rank
     calls: list  # for each rank
-    late_rank: int | None
+    ends: list
+    checkpoints: list  # the counts at which some rank saves
+    late_rank: int | None = None
 
 
-def random_record(chance, key):
+def random_record(chance, kind, suffix=""):
     numbers = np.random.default_rng(chance.getrandbits(32))
-    is_one = key not in ("source", "load", "reward") and chance.random() < 0.5
+    is_one = kind not in ("source", "load", "reward") and chance.random() < 0.5
     shape = () if is_one else (chance.choice([1, 2, 4, 4, 4, 400]), len(NAMES))
     values = np.asarray(numbers.integers(8, 40, shape))
-    values = values if key in ("n", "load") else np.asarray(values / 8)
+    values = values if kind in ("n", "load") else np.asarray(values / 8)
     axes = tuple(chance.choice([1, size]) for size in shape)
     weight = chance.choice([None, np.asarray(numbers.integers(0, 4, axes))])
-    if weight is not None and (key == "reward" or chance.random() < 0.5):
+    if weight is not None and (kind == "reward" or chance.random() < 0.5):
         weight = np.asarray(weight > 0)
-    by = numbers.integers(-1, len(NAMES), chance.choice([shape, axes])) if key == "source" else None
-    return Record(key, values, weight, by)
+    by = numbers.integers(-1, len(NAMES), chance.choice([shape, axes])) if kind == "source" else None
+    return Record(kind + suffix, values, weight, by)
 
 
 def random_job(seed):
+    """Its ranks run freely, end unevenly and may be late. Each attempt resumes from a checkpoint."""
     chance, job, start = random.Random(seed), [], 0
     for _ in range(chance.choice([1, 1, 2, 3])):
-        steps, every = chance.randint(1, 14), chance.choice([1, 2, 3, 5, 50])
-        counts = range(start + 1, start + steps + 1)
-        flushes = {count for count in counts if chance.random() < 0.15}
-        phases = {count for count in counts if chance.random() < 0.2}
+        counts = range(start + 1, start + chance.randint(1, 14) + 1)
         is_uneven = chance.random() < 0.4
         ends = [chance.choice(counts) if is_uneven else counts[-1] for _ in range(RANKS)]
-        calls = [
-            random_calls(chance, range(start + 1, end + 1), flushes, phases, end < max(ends))
-            for end in ends
-        ]
-        late_rank = chance.choice([1, 2]) if chance.random() < 0.15 else None
-        job.append(Attempt(start, every, calls, late_rank))
-        start = chance.choice([max(ends), chance.randint(start + 1, max(ends))])
+        job.append(attempt := random_attempt(chance, start, ends, in_step=False))
+        attempt.late_rank = chance.choice([1, 2]) if chance.random() < 0.15 else None
+        if not attempt.checkpoints or attempt.late_rank:
+            break
+        start = chance.choice(attempt.checkpoints)
     return job
 
 
-def random_calls(chance, counts, flushes, phases, closes_early):
-    calls = []
+def random_attempt(chance, start, ends, *, in_step):
+    """With `in_step`, ranks meet at every step, as under DDP."""
+    every = [chance.choice([1, 2, 3, 5, 50])] * RANKS
+    if chance.random() < 0.2:
+        every[chance.randrange(RANKS)] = chance.choice([4, 7])
+    dense = [chance.sample(list(OPS), chance.randint(1, 4)) for _ in range(RANKS)]
+    attempt = Attempt(start, every, [[] for _ in range(RANKS)], ends, [])
+    uses_fabric, point_steps = chance.random() < 0.3, chance.sample(range(60), 60)
 
-    def records(keys, most):
-        return [random_record(chance, chance.choice(keys)) for _ in range(chance.randint(0, most))]
+    def some_ranks(probability):
+        if chance.random() >= probability:
+            return []
+        return chance.choice([range(RANKS), chance.sample(range(RANKS), chance.randint(1, 2))])
 
-    def maybe(probability, *call):
-        calls.extend([call] * (chance.random() < probability))
+    def records(suffix=""):
+        return [random_record(chance, chance.choice(list(OPS)), suffix) for _ in range(3)]
 
-    def enter_phases(count):
-        while chance.random() < (0.5 if count in phases else 0.02):
-            calls.append(("phase", "val", None, records(TRAINING_KEYS, 3)))
-            maybe(0.3, "pause", chance.random())
-        step = chance.choice([1, 4])
-        maybe(0.04, "phase", f"old{step}", step, records(TRAINING_KEYS, 3))
-
-    for count in counts:
-        calls += [("record", record) for record in records(["loss", *TRAINING_KEYS], 4)]
-        maybe(0.2, "pause", chance.random())
-        calls.append(("step", chance.choice([chance.randint(0, 99), 2**53 + 1])))
-        enter_phases(count)
-        is_last = count == counts[-1]
-        if chance.random() < (0.9 if count in flushes else 0.1) and not (is_last and closes_early):
-            if not is_last:
-                calls += [("record", record) for record in records(["note"], 1)]
-            calls.append(("flush",))
-            maybe(0.5, "pause", chance.random())
-            enter_phases(count)
-    return calls + [("record", record) for record in records(["score"], 2)]
+    for count in range(start + 1, max(ends) + 1):
+        scoring, pointing, pinning = some_ranks(0.3), some_ranks(0.2), some_ranks(0.05)
+        validating, saving = some_ranks(0.25), some_ranks(0.25)
+        flushing = some_ranks(0.2) if not in_step else some_ranks(0.2) and range(RANKS)
+        score, at = chance.choice(["acc", "n", "high", "reward"]), point_steps.pop()
+        if any(count <= ends[rank] for rank in saving):
+            attempt.checkpoints.append(count)
+        for rank, calls in enumerate(attempt.calls):
+            if count > ends[rank]:
+                continue
+            for kind in dense[rank] + chance.sample(dense[rank], 1):
+                calls.append(("record", random_record(chance, kind)))
+            for _ in range(chance.randint(1, 2) * uses_fabric):
+                calls.append(("fabric", count, {"acc@fabric": chance.randint(8, 40) / 8}))
+            calls += [("pause", chance.random())] * (chance.random() < 0.2) + [("meet",)] * in_step
+            calls.append(("step", chance.choice([chance.randint(0, 99), 2**53 + 1])))
+            if rank in scoring:
+                calls.append(("score", random_record(chance, score, f"@{count}")))
+            if rank in pointing:
+                calls += [("point", at, record) for record in records(f"@point{count}")]
+            if rank in pinning:
+                calls.append(("phase", f"old{count}", at, records()))
+            for _ in range(chance.randint(1, 3) * (rank in validating)):
+                calls += [("phase", "val", None, records()), ("pause", chance.random() / 2)]
+            calls += [("meet",)] * in_step + [("flush",)] * (rank in flushing)
+            calls += [("save",)] * (rank in saving) + [("next", count)]
+    return attempt
 
 
 class Sample(NamedTuple):
@@ -126,12 +144,10 @@ def statistics(samples, prefix=""):
     for sample in samples:
         by_key[sample.key].append(sample)
     for key, own in by_key.items():
-        values, op = [sample.value for sample in own], OPS[key.split("/")[0]]
+        values, op = [sample.value for sample in own], op_of(key)
         if op == "distribution":
             figures = {"count": len, "mean": np.mean, "std": np.std, "min": min, "max": max}
             row |= {f"{key}/{name}": figure(values) for name, figure in figures.items()}
-            for percent in (50, 90, 99):
-                row[f"{key}/p{percent}"] = sorted(values)[-(-percent * len(values) // 100) - 1]
             continue
         row[key] = {
             "mean": mean(own),
@@ -155,71 +171,64 @@ def mean(samples):
     return sum(s.value * s.weight for s in samples) / sum(s.weight for s in samples)
 
 
-@dataclasses.dataclass
-class Window:
-    rank: int
-    samples: list = dataclasses.field(default_factory=list)
-    tokens: int = 0
-    steps: int = 0
-    end: int = 0
+class Replay:
+    """Every sample of an attempt, by where it belongs."""
 
+    def __init__(self, attempt):
+        self.attempt = attempt
+        self.training = []
+        self.tokens = {}  # by rank and step
+        self.scores = defaultdict(list)  # by count
+        self.points = defaultdict(list)  # by prefix, step, and the count at which it was logged
+        for rank, calls in enumerate(attempt.calls):
+            count = attempt.start
+            for kind, *details in calls:
+                count += kind == "step"
+                self._note(rank, count, kind, details)
 
-def replay(attempt):
-    """All ranks' windows, the samples of each phase and step, and where each rank flushed."""
-    windows, phases, flushes = [], defaultdict(list), set()
-    for rank, calls in enumerate(attempt.calls):
-        count, window = attempt.start, Window(rank)
-        for kind, *details in [*calls, ("close",)]:
-            if kind == "record":
-                window.samples += [Sample(rank, count + 1, *one) for one in details[0].samples()]
-            elif kind == "phase":
-                name, step, records = details
-                phases[name, count if step is None else step] += [
-                    Sample(rank, count, *one) for record in records for one in record.samples()
-                ]
-            elif kind == "step":
-                count, window.steps = count + 1, window.steps + 1
-                window.tokens += details[0]
-            elif kind == "flush":
-                flushes.add((rank, count))
-            if kind in ("flush", "close") or (kind == "step" and count % attempt.every == 0):
-                window.end = count
-                windows.append(window)
-                window = Window(rank)
-    return windows, phases, flushes
+    def _note(self, rank, count, kind, details):
+        def samples(records, step=count):
+            return [Sample(rank, step, *one) for record in records for one in record.samples()]
 
+        if kind == "record":
+            self.training += samples(details, count + 1)
+        elif kind == "step":
+            self.tokens[rank, count] = details[0]
+        elif kind == "score":
+            self.scores[count] += samples(details)
+        elif kind == "point":
+            self.points["", details[0], count] += samples(details[1:])
+        elif kind == "fabric":
+            step, values = details
+            self.points["", step, step] += [Sample(rank, step, *pair, 1) for pair in values.items()]
+        elif kind == "phase":
+            name, step, records = details
+            self.points[f"{name}/", count if step is None else step, count] += samples(records)
 
-def expected_rows(attempt, seen_steps, had_late_ranks):
-    """`{step: (values, tokens)}` for training, and `{(phase, step): values}`.
+    def totals(self, reached):
+        """What the ranks have given `step()` once each has reached its count."""
+        given = [(r, tokens) for (r, step), tokens in self.tokens.items() if step <= reached[r]]
+        return {"samples": sum(BASE**r for r, _ in given), "tokens": sum(t for _, t in given)}
 
-    Timing decides one thing: whether a short window is a row of its own when every rank that did
-    not cut it there was late, or stood still after a flush. `seen_steps` says how that went.
-    """
-    windows, phases, flushes = replay(attempt)
-    last = {window.rank: window.end for window in windows}
+    def reached(self, samples):
+        """Each rank's count, from the attempt's total of samples."""
+        return [self.attempt.start + samples // BASE**rank % BASE for rank in range(RANKS)]
 
-    def passers(step, has_steps):
-        cut = {w.rank for w in windows if w.end == step and bool(w.steps) == has_steps}
-        return {rank for rank in last if last[rank] > step} - cut
+    def expected(self, rows, base):
+        """`{(key, step): (value, count)}`. `rows` has each rank's count at each row's step."""
+        found, before = {}, [self.attempt.start] * RANKS
+        for step, reached in sorted(rows.items()):
+            own = [s for s in self.training if before[s.rank] < s.step <= reached[s.rank]]
+            totals = {f"total/{u}": base.get(u, 0) + n for u, n in self.totals(reached).items()}
+            found |= {(key, step): (v, step) for key, v in (statistics(own) | totals).items()}
+            before = reached
+        for (prefix, step, count), own in self.points.items():
+            values = statistics(own, prefix)
+            found |= {(key, step): (value, min(step, count)) for key, value in values.items()}
+        return found
 
-    steps = []
-    for step in sorted({window.end for window in windows if window.steps}):
-        rested = {rank for rank, at in flushes if (steps or [0])[-1] <= at < step}
-        may_be_a_row = had_late_ranks or passers(step, True) <= rested
-        if not passers(step, True) or (may_be_a_row and step in seen_steps):
-            steps.append(step)
-    rows = {step: [] for step in steps}
-    for window in windows:
-        moves_on = not window.steps and passers(window.end, False)
-        rows[min(step for step in steps if step >= window.end + bool(moves_on))].append(window)
-    training = {
-        step: (statistics([s for w in own for s in w.samples]), sum(w.tokens for w in own))
-        for step, own in rows.items()
-    }
-    return training, {place: statistics(own, f"{place[0]}/") for place, own in phases.items()}
-
-
-def uncovered_tokens(totals, start):
-    """What steps after the last row count for: that row's amount per step."""
-    (before, earlier), (last, total) = [(0, 0), *sorted(totals.items())][-2:]
-    return round(Fraction(total - earlier, last - before) * (start - last))
+    def places_of_score(self, count, rows):
+        """At its count. But it may stay with the next row, as its last step or a rank's last."""
+        following = min((step for step in rows if step > count), default=count)
+        may_stay = following == count + 1 or count in self.attempt.ends
+        return {count, following} if may_stay else {count}

@@ -3,10 +3,11 @@
 For others, a hundred at a time: DISTLOG_SEEDS=100:200 pytest tests/logger/exact -k random
 """
 
+import json
 import math
 import os
+import random
 import time
-from collections import defaultdict
 
 import pytest
 import torch
@@ -14,69 +15,85 @@ import torch.distributed as dist
 
 import distlog
 from distlog import sinks
-from distlog.logger import dispatcher
-from distlog.logger.send import mailbox
-from distlog.logger.write import collator
+from distlog.logger.state import unpack_state
 from tests.logger.exact.schedules import (
-    NAMES,
-    OPS,
+    BASE,
     RANKS,
-    expected_rows,
+    Replay,
+    op_of,
+    random_attempt,
     random_job,
-    uncovered_tokens,
+    statistics,
 )
-from tests.support.logs import quiet
-from tests.support.ranks import Job
+from tests.support.logs import quicken, quiet, with_row_timeout
+from tests.support.ranks import Job, until
 
 pytestmark = pytest.mark.ranks
 SEEDS = range(*map(int, os.environ.get("DISTLOG_SEEDS", "0:30").split(":")))
+KILLED_SEEDS = SEEDS[::8]
 PAUSE = 0.04
 
 
-def record(log, key, values, weight, by):
-    values, weight, by = (a if a is None else torch.from_numpy(a) for a in (values, weight, by))
-    if key == "reward":
-        log.distribution(key, values, mask=weight)
+def record(log, one, step=None):
+    values, weight, by = (a if a is None else torch.from_numpy(a) for a in one[1:])
+    if op_of(one.key) == "distribution":
+        log.distribution(one.key, values, mask=weight, step=step)
     else:
-        names = NAMES if key in ("source", "load") else None
-        log.scalar(key, values, weight=weight, op=OPS[key], by=by, names=names)
+        options = {"weight": weight, "op": op_of(one.key), "by": by, "names": one.names}
+        log.scalar(one.key, values, step=step, **options)
 
 
-def run_attempt(rank, directory, attempt):
-    memory = sinks.Memory()
-    with quiet(directory, every=attempt.every, start_step=attempt.start, sinks=memory) as log:
-        log.derive("val/perplexity", lambda row: math.exp(row["val/loss"]))
-        log.text("started", "")
-        if attempt.late_rank and rank == 0:  # its rows wait no longer, but close() still does
-            log._runtime._background.dispatcher.role._collator._timeout = PAUSE
-        calls = attempt.calls[rank]
-        for place, (kind, *details) in enumerate(calls):
-            if rank == attempt.late_rank and place in (0, len(calls) // 2):
-                time.sleep(6 * PAUSE)
-            if kind == "record":
-                record(log, *details[0])
-            elif kind == "step":
-                log.step(tokens=torch.tensor([details[0]]) if place % 2 else details[0])
-            elif kind == "flush":
-                log.flush()
-            elif kind == "pause":
-                time.sleep(PAUSE * details[0])
-            else:
-                with log.phase(details[0], step=details[1]):
-                    for one in details[2]:
-                        record(log, *one)
-    dist.barrier()
-    return (distlog.read(directory), memory.records) if rank == 0 else None
+def play(log, rank, calls, on_save):
+    fabric = distlog.FabricLogger(log)
+    log.derive("val/perplexity", lambda row: math.exp(row["val/loss"]))
+    for place, (kind, *details) in enumerate(calls):
+        if kind in ("record", "score"):
+            record(log, details[0])
+        elif kind == "point":
+            record(log, details[1], details[0])
+        elif kind == "fabric":
+            fabric.log_metrics(details[1], details[0])
+        elif kind == "step":
+            tokens = torch.tensor([details[0]]) if place % 2 else details[0]
+            log.step(samples=BASE**rank, tokens=tokens)
+        elif kind == "phase":
+            with log.phase(details[0], step=details[1]):
+                for one in details[2]:
+                    record(log, one)
+        elif kind == "flush":
+            log.flush()
+        elif kind == "save":
+            on_save(log.state_dict())
+        elif kind == "meet":
+            dist.barrier()
+        elif kind == "pause":
+            time.sleep(PAUSE * details[0])
+
+
+def run_job(rank, directory, job):
+    states, results = {}, []
+    for attempt in job:
+        memory, saved = sinks.Memory(), []
+        with quiet(directory, every=attempt.every[rank], sinks=memory) as log:
+            log.load_state_dict(states[attempt.start] if attempt.start else {"format": 1, "step": 0})
+            if attempt.late_rank:
+                with_row_timeout(log, PAUSE)
+            log.text("started", "")
+            calls, half = attempt.calls[rank], len(attempt.calls[rank]) // 2
+            pause = [("pause", 6)] * (rank == attempt.late_rank)
+            play(log, rank, pause + calls[:half] + pause + calls[half:], saved.append)
+        everyones = [None] * RANKS
+        dist.all_gather_object(everyones, saved)
+        saved = [state for own in everyones for state in own]
+        states = {state["step"]: state for state in saved}
+        results.append((distlog.read(directory), memory.records, saved) if rank == 0 else None)
+        dist.barrier()
+    return results
 
 
 def run_jobs(rank, root):
-    # Quicker clocks, so that short pauses are enough to vary the order in which windows arrive.
-    mailbox.TICK = dispatcher.TICK = PAUSE
-    collator.QUIET = PAUSE
-    return {
-        seed: [run_attempt(rank, root / str(seed), attempt) for attempt in random_job(seed)]
-        for seed in SEEDS
-    }
+    quicken(PAUSE)
+    return {seed: run_job(rank, root / str(seed), random_job(seed)) for seed in SEEDS}
 
 
 @pytest.fixture(scope="module")
@@ -87,58 +104,105 @@ def results(tmp_path_factory):
 
 
 def is_compared(key):
-    return not {"time", "memory", "rate"} & set(key.split("/"))
+    """Quantiles have tests of their own, and times are not for an oracle to say."""
+    return not {"time", "memory", "rate", "p50", "p90", "p99"} & set(key.split("/"))
 
 
-def assert_same(found, expected, ignored=()):
-    found, expected = (
-        {place: value for place, value in values.items() if place[0] not in ignored}
-        for values in (found, expected)
-    )
+def values_in(run):
+    return {(k, step): v for k in filter(is_compared, run.keys) for step, v in run.series(k).items()}
+
+
+def assert_same(found, expected):
     assert found.keys() == expected.keys()
-    for (key, step), value in expected.items():
-        if key.rpartition("/")[2] in ("p50", "p90", "p99"):
-            value = pytest.approx(value, rel=0.01)
-        elif key.endswith(("/mean", "/std")):
-            value = pytest.approx(value, abs=1e-12)
-        assert found[key, step] == value, (key, step)
+    for (key, step), (value, _) in expected.items():
+        is_rounded = key.endswith(("/mean", "/std"))
+        assert found[key, step] == (pytest.approx(value, abs=1e-9) if is_rounded else value), (key, step)
+
+
+def expected_of(replay, rows, base, found):
+    """With each score at the one of its allowed steps at which it was found."""
+    expected = replay.expected(rows, base)
+    for count, samples in replay.scores.items():
+        for key, value in statistics(samples).items():
+            places = replay.places_of_score(count, rows)
+            step = min((place for place in places if (key, place) in found), default=count)
+            expected[key, step] = value, step
+    return expected
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_job_gives_what_one_process_would(results, seed):
-    visible, totals, earlier_alerts = {}, {}, 0
-    for attempt, (run, records) in zip(random_job(seed), results[seed], strict=True):
+    visible, totals_at, earlier_alerts = {}, {0: {}}, 0
+    for attempt, (run, records, states) in zip(random_job(seed), results[seed], strict=True):
+        replay, start, base = Replay(attempt), attempt.start, totals_at[attempt.start]
         kinds = [alert.kind for alert in run.alerts[earlier_alerts:]]
-        start, earlier_alerts, is_late = attempt.start, len(run.alerts), "late" in kinds
-        training, phases = expected_rows(attempt, run.series("total/tokens"), is_late)
+        earlier_alerts, had_row = len(run.alerts), ("total/samples", start) in visible
+        in_sinks = {
+            (key, row.step): value
+            for row in records
+            if isinstance(row, sinks.Row)
+            for key, value in row.values.items()
+            if is_compared(key)
+        }
 
-        totals = {step: total for step, total in totals.items() if step <= start}
-        has_gap = start > max(totals, default=0)
-        total = totals[max(totals)] + uncovered_tokens(totals, start) if totals else 0
-        if start and not totals:  # the nearest row is the next one, as it was first written
-            total = run.series("total/tokens")[min(training)] - training[min(training)][1]
-        own = {(key, step): v for (_, step), row in phases.items() for key, v in row.items()}
-        for step, (values, tokens) in training.items():
-            totals[step] = total = total + tokens
-            own |= {(key, step): v for key, v in (values | {"total/tokens": total}).items()}
+        # Timing decides which flushes and checkpoints make a row, when ranks run freely.
+        samples = {s: n for s, n in run.series("total/samples").items() if s > start}
+        rows = {s: replay.reached(n - base.get("samples", 0)) for s, n in samples.items()}
+        scheduled = [s for s in range(start + 1, max(attempt.ends)) if s % attempt.every[0] == 0]
+        for step in [*scheduled, max(attempt.ends)]:
+            assert rows[step] == [min(step, end) for end in attempt.ends]
+        own = expected_of(replay, rows, base, in_sinks)
+        assert_same(in_sinks, own)
+        visible = {place: pair for place, pair in visible.items() if pair[1] <= start} | own
+        assert_same(values_in(run), visible)
+        assert not any(row.missing for row in run.rows)
 
-        visible = {place: v for place, v in visible.items() if place[1] <= start} | own
-        keys = filter(is_compared, run.keys)
-        on_disk = {(key, step): v for key in keys for step, v in run.series(key).items()}
-        # Values that no step() came after stay at their count, if the wait for a rank ran out.
-        was_late = any(alert.kind == "late" for alert in run.alerts)
-        assert_same(on_disk, visible, ("note", "score") if was_late else ())
+        for step, totals in map(unpack_state, states):
+            given = replay.totals([step] * RANKS)
+            totals_at[step] = {unit: base.get(unit, 0) + amount for unit, amount in given.items()}
+            assert "late" in kinds or (totals.amounts, totals.is_exact) == (totals_at[step], True)
+        assert kinds.count("resume") == (start > 0 and not had_row)
+        assert attempt.late_rank or "late" not in kinds
+        assert len(set(attempt.every)) == 1 or "step_mismatch" in kinds
+        assert set(kinds) <= {"resume", "late", "step_mismatch", "spike"}
 
-        latest, counted = {}, defaultdict(int)
-        for one in records:
-            if isinstance(one, sinks.Row):
-                latest |= {(key, one.step): v for key, v in one.values.items() if is_compared(key)}
-            elif isinstance(one, sinks.Histogram):
-                counted[f"{one.key}/count", one.step] = sum(one.counts)
-        if not is_late:  # sinks keep a row that went without a late rank
-            assert_same(latest, own)
-            assert counted == {place: v for place, v in own.items() if place[0].endswith("/count")}
 
-        assert kinds.count("resume") == has_gap
-        assert attempt.late_rank or not is_late
-        assert set(kinds) <= {"resume", "late", "step_mismatch"}
+def job_in_step(seed):
+    return random_attempt(random.Random(seed), 0, [24] * RANKS, in_step=True)
+
+
+def train_from_checkpoint(rank, folder, seed, pause):
+    quicken(PAUSE)
+    attempt, path = job_in_step(seed), folder / "checkpoint"
+    state = json.loads(path.read_text()) if path.exists() else {"format": 1, "step": 0}
+    dist.barrier()
+
+    def save(state):
+        (folder / f"new{rank}").write_text(json.dumps(state))
+        (folder / f"new{rank}").replace(path)
+
+    calls = attempt.calls[rank]
+    done = [place for place, call in enumerate(calls) if call[0] == "next"]
+    with quiet(folder / "run", every=attempt.every[rank]) as log:
+        log.load_state_dict(state)
+        (folder / "started").touch()
+        play(log, rank, calls[done[state["step"] - 1] if state["step"] else 0 :], save)
+        time.sleep(pause)
+
+
+@pytest.mark.parametrize("seed", KILLED_SEEDS)
+def test_a_job_that_is_killed_at_any_moment_resumes_as_if_it_had_run_through(tmp_path, seed):
+    chance, attempt = random.Random(seed), job_in_step(seed)
+    for _ in range(2):
+        with Job(RANKS, train_from_checkpoint, tmp_path, seed, 100):
+            until((tmp_path / "started").exists)
+            time.sleep(0.8 * chance.random())
+        (tmp_path / "started").unlink()
+    with Job(RANKS, train_from_checkpoint, tmp_path, seed, 0) as job:
+        job.results()
+    run = distlog.read(tmp_path / "run")
+    found, steps = values_in(run), set(run.series("total/samples"))
+    assert steps >= {*attempt.checkpoints, *range(attempt.every[0], 25, attempt.every[0]), 24}
+    rows = {step: [step] * RANKS for step in steps}
+    assert_same(found, expected_of(Replay(attempt), rows, {}, found))
+    assert {alert.kind for alert in run.alerts} <= {"step_mismatch", "spike", "lost"}

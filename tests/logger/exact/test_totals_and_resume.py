@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import distlog
 from distlog import sinks
-from distlog.logger.send.partial import WindowId
+from distlog.logger.send.partial import Heading
 from distlog.logger.write.automatic import ByRank
 from distlog.logger.write.rank_values import RankValueLog
 from distlog.run import codec
@@ -44,7 +44,7 @@ def test_a_checkpoint_between_rows_gives_one_alert_and_totals_go_on(tmp_path):
     run = stop_and_resume(tmp_path, None)
     [alert] = run.alerts
     assert (alert.kind, run.series("n")) == ("resume", {10: 1000, 20: 500, 30: 1000})
-    assert all(words in alert.message for words in ("steps 11-15", "flush()", "nearest row"))
+    assert all(words in alert.message for words in ("steps 11-15", "state_dict()", "nearest row"))
     assert run.series("total/tokens") == {10: 1000, 20: 2000, 30: 3000}
 
 
@@ -139,35 +139,6 @@ def resume_to(rank, directory, start, last):
         run_to(log, last, 15)
 
 
-def train_until_killed(rank, directory, is_too_soon):
-    log = quiet(directory, every=10)
-    run_to(log, 10)
-    until(lambda: written(directory))
-    if is_too_soon and rank == 1:  # killed before its thread could send the flushed window
-        log._runtime._background.dispatcher.role.send_window = lambda *window: None
-        log._runtime._background.dispatcher.role.flush = lambda: None
-    run_to(log, 18, 15)
-    dist.barrier()
-    (directory / "checkpoint").touch()
-    time.sleep(100)
-
-
-@pytest.mark.ranks
-@pytest.mark.parametrize("is_too_soon", [False, True])
-def test_a_job_killed_after_a_flushed_checkpoint(tmp_path, is_too_soon):
-    killed, whole = tmp_path / "killed", tmp_path / "whole"
-    with Job(2, train_until_killed, killed, is_too_soon):
-        until(lambda: (killed / "checkpoint").exists() and (is_too_soon or 15 in written(killed)))
-    on_ranks(2, resume_to, killed, 15, 30)
-    run = distlog.read(killed)
-    assert run.series("total/tokens")[30] == 6000
-    assert [alert.kind for alert in run.alerts] == ["resume"] * is_too_soon
-    if not is_too_soon:
-        on_ranks(2, resume_to, whole, 0, 30)
-        for key in ("n", "loss", "loss_max", "loss_max_step", "total/tokens"):
-            assert run.series(key) == written(whole, key)
-
-
 @pytest.mark.ranks
 def test_totals_and_time_go_on_at_another_world_size(tmp_path):
     on_ranks(2, resume_to, tmp_path, 0, 20)
@@ -206,7 +177,7 @@ def test_values_by_rank_take_at_most_100_mb_a_day_at_4096_ranks(tmp_path):
     by_rank = dict.fromkeys(["time/step", "time/data", "memory/peak_mib", "loss"], own)
     log, hours = RankValueLog(len(ranks), ranks[-1], 0), [[], []]
     for step, now in enumerate(range(0, 7200, 60)):
-        hours[now // 3600] += log.add(WindowId(step), by_rank, True) + log.due(now)
+        hours[now // 3600] += log.add(Heading(step), by_rank, True) + log.due(now)
     lines = [*hours[0], *hours[1], *log.due(7200, final=True)]
     assert sum(line.windows for line in lines) == 120 > len(lines)
     assert lines[-1].columns["loss"] == pytest.approx(own.values, rel=1e-4)

@@ -2,7 +2,6 @@ import pytest
 
 import distlog
 from distlog.logger.rank_log import RankLog
-from distlog.logger.send.mailbox import Welcome
 from tests.support.logs import quiet
 
 
@@ -16,7 +15,7 @@ def test_the_file_goes_to_the_writers_directory_only_if_this_rank_sees_it(tmp_pa
     if seen == "the run":
         run_id = distlog.read(tmp_path / "writer").id
     rank_log = RankLog(tmp_path / "own", 3, lambda path: None)
-    rank_log.settle(Welcome(str(tmp_path / "writer"), run_id))
+    rank_log.settle((str(tmp_path / "writer"), run_id))
     rank_log.open(None)
     rank_log.write(distlog.sinks.Message(7, 3, "info", "hello", 0))
     rank_log.flush()

@@ -10,25 +10,26 @@ from hypothesis import strategies as st
 
 from distlog.logger.health.stalls import Whereabouts
 from distlog.logger.send import mailbox, messages
-from distlog.logger.send.inbox import Inbox
-from distlog.logger.send.link import RunningClock
-from distlog.logger.send.mailbox import Box, Welcome
-from distlog.logger.send.partial import Heading, Position, Rule, WindowId
-from distlog.logger.send.partials import partial_of
+from distlog.logger.write.inbox import Inbox
+from distlog.logger.write.copies import Copies
+from distlog.logger.send.link import Connections, RunningClock
+from distlog.logger.send.mailbox import Box, Position, Welcome
+from distlog.logger.send.partial import Heading, Kind, Origin, Partial, Report, Start, Totals
 from distlog.logger.write import rows
 from distlog.media.draft import Encoded, Files
 from distlog.primitives.stats.accumulator import Accumulator
 from distlog.sinks import Text
 from tests.support.ranks import until
 
-HEADING = Heading(WindowId(1, "val"))
+HEADING = Heading(1, Kind.POINT, 1, "val")
 ITEMS = [
     Files(1, "k", Encoded("image", {"png": b"1234"})),
     Whereabouts(1, "text"),
-    messages.Hello("host", 1, "machine"),
+    messages.Hello("host", 1, "machine", "50"),
+    Start(5, Origin.GIVEN, Totals({"flops": str(2**70)})),
     Text(1, "k", "lone \ud800", 2.0),
 ]
-BOX = Box(b"12345678", mailbox.CURRENT, Position(3, 2, (HEADING.id,), 9), 4, mailbox.framed(b"abc"))
+BOX = Box(b"12345678", mailbox.CURRENT, Position(3, 2, (1,), ((1, "val"),), 9), 4, mailbox.framed(b"abc"))
 
 
 def window():
@@ -36,20 +37,20 @@ def window():
     values.add_many({"int": 3, "huge": 2**70 + 1, "float": 0.5}, None, "sum")
     values.add("mean", 2.0, 3, "mean")
     values.add_distribution("d", torch.tensor([1.0, 2, 4]), None, (0.5,))
-    return partial_of(0, values.tables(), {(Rule.TIME, "time/x"): (1, 2)})
+    return Partial(frozenset([0]), values.tables(), [Report(0, timers={"x": (1.0, 2)})])
 
 
 def read_window(message):
-    head, body = messages.split_window(message) or (b"", b"")
-    return messages.unpack_windows(head, [0], [body])
+    parcel = messages.unpack(message)
+    return parcel.heading, messages.unpack_parcels([0], [parcel])
 
 
 def finished(heading, partial):
-    return rows.finish(heading, partial, is_complete=True, is_first=True).values
+    return rows.finish(heading, partial, Copies(0, None)).values
 
 
 VALID = [(messages.unpack, messages.pack(item)) for item in ITEMS]
-VALID += [(read_window, messages.pack_window(HEADING, window()))]
+VALID += [(read_window, messages.pack_partial(HEADING, window()))]
 VALID += [(mailbox.unpack_box, mailbox.pack_box(1, BOX))]
 
 
@@ -94,7 +95,8 @@ def test_nothing_is_confirmed_that_the_writer_will_not_read():
             may_go_on.wait()
             return store.multi_get(keys)
 
-    inbox = Inbox([1], Welcome("", ""), Slow, RunningClock(), lambda: None)
+    connections = Connections(Slow, lambda: None)
+    inbox = Inbox([0, 1], Welcome("", "", (1, False, False)), connections, RunningClock(), lambda: None)
     inbox.link.start()
     until(is_reading.is_set)
     inbox.close(0)

@@ -1,21 +1,21 @@
 """The writer's way to the other ranks."""
 
-import json
 import math
-import secrets
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from distlog.job.store import Store
 from distlog.logger.send import mailbox, messages
-from distlog.logger.send.link import Link, RunningClock
-from distlog.logger.send.mailbox import Box, Welcome
+from distlog.logger.send.link import Connections, Link, RunningClock
+from distlog.logger.send.mailbox import Box, Notice, Reply, Welcome
 
 _BATCH = 256  # boxes per store call, which is also how long this thread keeps the GIL
-_MOST_UNREAD = 64 * 2**20
+_MOST_UNREAD = 16 * 2**20
 
 
 class Delivery(NamedTuple):
@@ -31,13 +31,18 @@ class Delivery(NamedTuple):
     size: int
 
 
-class _Sender:
+class _Stream:
+    """What has been read of one rank's frames."""
+
     __slots__ = ("confirmed", "displaced", "keys", "nonce", "pieces", "rank", "received", "serial")
 
     def __init__(self, rank: int) -> None:
-        self.rank, self.keys = rank, (mailbox.box_key(rank), mailbox.receipt_key(rank))
-        self.serial = self.nonce = b""
-        self.received = self.confirmed = 0  # frames read, and those of them that the writer took
+        self.rank = rank
+        self.keys = mailbox.box_key(rank), mailbox.receipt_key(rank)
+        self.serial = b""
+        self.nonce = b""
+        self.received = 0
+        self.confirmed = 0  # those of the frames that the writer has taken
         self.displaced: dict[bytes, int] = {}
         self.pieces: list[bytes] | None = None
 
@@ -71,25 +76,41 @@ class Inbox:
 
     def __init__(
         self,
-        senders: Sequence[int],
+        ranks: Sequence[int],
         welcome: Welcome,
-        connect: Callable[[], Store | None],
+        connections: Connections,
         clock: RunningClock,
         on_news: Callable[[], None],
     ) -> None:
+        """The first of `ranks` is the writer's own."""
         self.is_hurried = False
-        self.question = 0  # a new number asks every idle rank where it is
         self.polled = -math.inf  # when the latest complete reading of the boxes began
-        self.interval = mailbox.poll_interval(len(senders) + 1)
-        self.link = Link(connect, self._exchange, clock)
-        self._senders = [_Sender(rank) for rank in senders]
-        self._everyone = len(senders)
-        self._welcome, self._clock, self._on_news = welcome, clock, on_news
+        self.interval = mailbox.poll_interval(len(ranks))
+        self.link = Link(ranks[0], connections, self._exchange, clock)
+        self._own_rank = ranks[0]
+        self._senders = [_Stream(rank) for rank in ranks[1:]]
+        self._everyone = len(self._senders)
+        self._welcome = welcome
+        self._clock = clock
+        self._on_news = on_news
         self._deliveries: deque[Delivery] = deque()
-        self._bytes_in = self._bytes_out = self._asked = 0
+        self._bytes_in = 0  # changed by the link's thread
+        self._bytes_out = 0  # changed by the dispatcher
+        self._notice = Notice()
+        self._posted = Notice()
+        self._replies: deque[tuple[int, Reply]] = deque()
         self._hurry_until = 0.0
         self._lock = threading.Lock()  # so that nothing is confirmed once `close` has returned
         self._leave_by: float | None = None
+
+    def post(self, notice: Notice) -> None:
+        if notice != self._notice:
+            self._notice = notice
+            self.link.wake()
+
+    def reply(self, rank: int, reply: Reply) -> None:
+        self._replies.append((rank, reply))
+        self.link.wake()
 
     def take(self) -> Iterator[Delivery]:
         for _ in range(len(self._deliveries)):
@@ -109,9 +130,7 @@ class Inbox:
         if self._leave_by is not None:
             self._say_goodbye(store, self._leave_by)
             return None
-        if self._asked != (question := self.question):
-            store.set(mailbox.QUESTION_KEY, secrets.token_hex(8))
-            self._asked = question
+        self._speak(store)
         began, states, has_news = self._clock.now, dict[int, int](), False
         for start in range(0, len(self._senders), _BATCH):
             if self._bytes_in - self._bytes_out > _MOST_UNREAD:
@@ -125,25 +144,43 @@ class Inbox:
             self._senders = [s for s in self._senders if states.get(s.rank) != mailbox.CLOSED]
         if has_news or states:
             self._on_news()
-        if mailbox.BEHIND in states.values():
+        if mailbox.BEHIND in states.values() or (has_news and self._posted.requests):
             self._hurry_until = began + 2 * self.interval
-        if self.is_hurried or began < self._hurry_until:
+        if self._posted.requests and began < self._hurry_until:
             return mailbox.hurried(self.interval)
+        if self.is_hurried or began < self._hurry_until:
+            return 5 * mailbox.hurried(self.interval)
         is_meeting = began < mailbox.MEETING and not all(s.nonce for s in self._senders)
         return self.interval / 7 if is_meeting else self.interval
 
+    def _speak(self, store: Store) -> None:
+        """Post the notice and the replies, and ring the ranks that must see them."""
+        replies = [self._replies.popleft() for _ in range(len(self._replies))]
+        for rank, reply in replies:
+            store.set(mailbox.reply_key(rank), msgspec.msgpack.encode(reply))
+        notice, posted, to_ring = self._notice, self._posted, [rank for rank, _ in replies]
+        if notice != posted:
+            store.set(mailbox.NOTICE_KEY, msgspec.msgpack.encode(notice))
+            if notice.question != posted.question or set(notice.requests) - set(posted.requests):
+                to_ring = [sender.rank for sender in self._senders]
+                self._hurry_until = self._clock.now + 2 * self.interval
+        if to_ring:
+            self.link.ring(store, to_ring)
+        self._posted = notice
+
     def _greet(self, store: Store) -> None:
         """Ranks post again whatever has no receipt, so emptying their boxes loses nothing."""
-        keys = [mailbox.QUESTION_KEY, *(sender.keys[0] for sender in self._senders)]
+        keys = [mailbox.NOTICE_KEY, *(sender.keys[0] for sender in self._senders)]
         keys += [mailbox.LEFT_KEY] * (len(self._senders) == self._everyone)
         store.multi_set(keys, [b""] * len(keys))
-        store.set(mailbox.WELCOME_KEY, json.dumps(self._welcome))
+        store.set(mailbox.WELCOME_KEY, msgspec.msgpack.encode(self._welcome))
+        self._posted = Notice()
         for sender in self._senders:
             sender.serial = b""
 
-    def _read_boxes(self, store: Store, senders: list[_Sender]) -> Delivery:
+    def _read_boxes(self, store: Store, senders: list[_Stream]) -> Delivery:
         rounds: dict[int, dict[int, bytes]] = defaultdict(dict)
-        boxes, malformed, to_confirm, size = {}, [], [], 0
+        boxes, malformed, to_confirm, newcomers, size = {}, [], [], [], 0
         for sender, data in zip(
             senders, store.multi_get([s.keys[0] for s in senders]), strict=True
         ):
@@ -155,6 +192,8 @@ class Inbox:
             except messages.MALFORMED:
                 malformed.append(sender.rank)
                 continue
+            if box.nonce != sender.nonce and box.state != mailbox.CLOSED:
+                newcomers.append(sender.rank)
             if box.frames or box.state == mailbox.CLOSED or box.nonce != sender.nonce:
                 to_confirm.append((sender, box.state == mailbox.CLOSED))
                 for place, message in enumerate(sender.read(box)):
@@ -168,20 +207,25 @@ class Inbox:
         for sender, _ in to_confirm:
             sender.confirmed = sender.received
         self._confirm(store, to_confirm)
+        if newcomers:  # they close no window until they know the schedule
+            self.link.ring(store, newcomers)
         return delivery
 
-    def _confirm(self, store: Store, senders: list[tuple[_Sender, bool]]) -> None:
+    def _confirm(self, store: Store, senders: list[tuple[_Stream, bool]]) -> None:
         if senders:
             receipts = [mailbox.pack_receipt(s.nonce, s.confirmed, final) for s, final in senders]
             store.multi_set([sender.keys[1] for sender, _ in senders], receipts)
 
     def _say_goodbye(self, store: Store, deadline: float) -> None:
         self._confirm(store, [(sender, True) for sender in self._senders if sender.nonce])
+        self.link.ring(store, [sender.rank for sender in self._senders if sender.nonce])
+        self.link.stop_listening()
         # The store may end with this process, so ranks that have closed get to read their receipts.
         while len(store.get(mailbox.LEFT_KEY)) < self._everyone - len(self._senders):
             if time.monotonic() > deadline:
                 return
-            time.sleep(mailbox.hurried(self.interval))
+            time.sleep(5 * mailbox.hurried(self.interval))
         if not self._senders:
-            for key in (mailbox.LEFT_KEY, mailbox.WELCOME_KEY, mailbox.QUESTION_KEY):
+            own_bell = mailbox.bell_key(self._own_rank)
+            for key in (mailbox.LEFT_KEY, mailbox.WELCOME_KEY, mailbox.NOTICE_KEY, own_bell):
                 store.delete_key(key)

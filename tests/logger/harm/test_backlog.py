@@ -1,0 +1,92 @@
+"""No finished row is dropped, however fast rows come and however the job ends."""
+
+import errno
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import distlog
+from distlog.run import manifest
+from distlog.run.writing.appender import Appender
+from tests.support.logs import alerts, own_steps, quiet, train, written
+from tests.support.ranks import Job, until
+
+pytestmark = pytest.mark.ranks
+
+
+def burn(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+def make_slow_rows(rank, directory, steps, ending):
+    """The writer needs far longer for each row than the loop does."""
+    with quiet(directory, sinks="tensorboard", timeout=10) as log:
+        log.derive("slow", lambda row: burn(0.005))
+        for _ in range(steps):
+            for key in range(20):
+                log.distribution(f"d{key}", torch.rand(256))
+            train(log, 1)
+        if ending == "terminated":
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(60)
+
+
+@pytest.mark.parametrize("ending", ["finished", "terminated"])
+def test_the_caller_is_held_to_the_pace_at_which_rows_are_written(tmp_path, ending):
+    with Job(1, make_slow_rows, tmp_path, 400, ending) as job:
+        job.wait()
+    run = distlog.read(tmp_path)
+    assert (run.series("loss"), run.status) == (own_steps(1, 400), ending)
+    assert [alert.kind for alert in run.alerts if alert.kind != "signal"] == ["backlog"]
+
+
+def test_a_dispatcher_that_is_stuck_holds_no_one_for_long(tmp_path, monkeypatch):
+    monkeypatch.setattr("distlog.logger.record.events._STUCK_AFTER", 0.1)
+    may_go_on = threading.Event()
+    with quiet(tmp_path) as log:
+        log.derive("stuck", lambda row: may_go_on.wait() and None)
+        train(log, 5000)
+        may_go_on.set()
+    assert written(tmp_path) == own_steps(1, 5000)
+
+
+def block_stdout(rank, directory):
+    sys.stdout = os.fdopen(os.pipe()[1], "w")  # which no one reads
+    with quiet(directory, sinks="console", timeout=2) as log:
+        for step in range(3000):
+            log.info("%d %s", step, "x" * 100)
+            train(log, 1)
+    os._exit(0)
+
+
+def test_a_blocked_stdout_costs_the_directory_nothing(tmp_path):
+    with Job(1, block_stdout, tmp_path) as job:
+        job.wait()
+    assert (written(tmp_path), distlog.read(tmp_path).status) == (own_steps(1, 3000), "finished")
+    assert "for the sink Console, which is stuck" in (tmp_path / "logs/rank0.log").read_text()
+
+
+def test_a_disk_that_is_still_full_at_the_end_is_named_on_it(tmp_path, monkeypatch, capfd):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with quiet(tmp_path, config={"status": "running", "unwritten": 0}) as log:
+        train(log, 2)
+        log.state_dict()
+        until(lambda: json.loads(Path(tmp_path / "run.json").read_text())["attempts"][0]["hosts"])
+        monkeypatch.setattr(Appender, "_write", full)
+        monkeypatch.setattr(manifest, "save", full)
+        train(log, 5)
+    run = distlog.read(tmp_path)
+    assert (run.status, run.config["status"], list(written(tmp_path))) == ("finished", "running", [1, 2])
+    assert run.attempts[0]["unwritten"] >= 5 and alerts(tmp_path, "unwritten")
+    assert "record(s) for the run directory" in capfd.readouterr().err
