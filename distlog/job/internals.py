@@ -63,6 +63,11 @@ def constant_when_compiled(function: F) -> F:
     return function
 
 
+# Autograd
+
+# -1 outside a backward pass. The fallback never says so, which costs each call a look at the stack.
+backward_pass_id: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: 0)
+
 # Tensors and devices
 
 

@@ -15,9 +15,10 @@ from distlog.job.device.streams import Stream
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
-_SMALLEST_BLOCK = 2**16
+_SMALLEST_BLOCK = 2**14
 _LAP = 2**16  # far more fences than a stream can have queued
-_AT_ONCE, _MOST_SLOTS = 64, 2048
+_AT_ONCE = 64
+_MOST_SLOTS = 4096
 
 
 class _Block:
@@ -25,24 +26,23 @@ class _Block:
 
     def __init__(self, stream: Stream, size: int) -> None:
         self.size = size
-        self._slots: dict[tuple[torch.dtype, int, int], tuple[torch.Tensor, Array]] = {}
+        self._slots: dict[tuple[torch.dtype, int, int], tuple[torch.Tensor, np.dtype[Any]]] = {}
         with torch.inference_mode(False):  # so that it can be written in any mode
-            self._bytes, self._array = stream.host_memory(size)
+            self._bytes, self.array = stream.host_memory(size)
 
-    def slot(self, dtype: torch.dtype, start: int, size: int) -> tuple[torch.Tensor, Array]:
-        """Some of the bytes, twice. Windows mostly repeat their calls, so the views are kept."""
+    def slot(self, dtype: torch.dtype, start: int, size: int) -> tuple[torch.Tensor, np.dtype[Any]]:
+        """Some of the bytes, and NumPy's dtype for them. Calls repeat, so views are kept."""
         if (found := self._slots.get((dtype, start, size))) is None:
             if len(self._slots) >= _MOST_SLOTS:
                 self._slots.clear()
             name = "uint16" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")
             with torch.inference_mode(False):
-                tensor = self._bytes[start : start + size].view(dtype)
-            found = tensor, self._array[start : start + size].view(name)
+                found = self._bytes[start : start + size].view(dtype), np.dtype(name)
             self._slots[dtype, start, size] = found
         return found
 
 
-class _Channel:
+class Channel:
     """One stream's fences and spare blocks. Reusing a block on the same stream needs no wait."""
 
     def __init__(self, stream: Stream) -> None:
@@ -51,12 +51,14 @@ class _Channel:
         self._lock = threading.RLock()  # fences must enter the stream in the order of their numbers
         self._issued = 0
         self._table = _Block(stream, 4 * _LAP)
-        table, numbers = self._table.slot(torch.int32, 0, 4 * _LAP)
-        numbers[:] = np.arange(_LAP)
+        self._table.array.view(np.int32)[:] = np.arange(_LAP)
+        table, _ = self._table.slot(torch.int32, 0, 4 * _LAP)
         with torch.inference_mode(False):
             self._numbers = stream.upload(table)
         self._next: tuple[int, tuple[torch.Tensor, ...]] = -1, ()  # views, cheaper made together
-        self._cell, self._latest = _Block(stream, 4).slot(torch.int32, 0, 4)
+        cell = _Block(stream, 4)
+        self._cell, _ = cell.slot(torch.int32, 0, 4)  # each fence copies its number here
+        self._latest = cell.array.view(np.int32)
 
     def block(self, least: int) -> _Block:
         size = max(_SMALLEST_BLOCK, 1 << (least - 1).bit_length())
@@ -75,45 +77,58 @@ class _Channel:
         return number
 
     def has_reached(self, number: int) -> bool:
-        latest = int(self._latest[0])
+        latest = int(self._latest.item())
         issued = self._issued
         return number <= issued - (issued - latest) % _LAP
 
 
-Fence: TypeAlias = tuple[tuple[_Channel, int], ...]
-_channels: dict[Stream, _Channel] = {}
+Fence: TypeAlias = tuple[tuple[Channel, int], ...]
+_channels: dict[Stream, Channel] = {}
+
+
+class _Loan:
+    """A block, until the last array that views it has gone."""
+
+    def __init__(self, channel: Channel, block: _Block) -> None:
+        self._borrowed = channel, block
+        self.__array_interface__ = block.array.__array_interface__
+
+    def __del__(self) -> None:
+        if hasattr(self, "_borrowed"):  # Ctrl-C may have cut __init__ short
+            channel, block = self._borrowed
+            channel.spare[block.size].append(block)
 
 
 class Readback:
-    """Host memory for a batch of results, which is used again once this object has gone."""
+    """Queues copies to the host. Many share a block, which is used again once they have gone."""
 
     def __init__(self) -> None:
-        self.unfenced: set[_Channel] = set()
-        self._blocks: list[tuple[_Channel, _Block]] = []
-        self._filling: dict[Stream, tuple[_Channel, _Block, int]] = {}
+        self.channels: frozenset[Channel] = frozenset()  # that copies went to; the owner empties it
+        # For each stream, the block that is being filled, its bytes, and how many are used.
+        self._filling: dict[Stream, tuple[Channel, _Block, Array, int]] = {}
 
     def copy(self, tensor: torch.Tensor, stream: Stream) -> Array:
-        """The tensor's elements, flat. They are garbage until the next fence has passed."""
+        """The tensor's elements, flat. They are garbage until a later fence has passed."""
         size = tensor.nbytes
         filling = self._filling.get(stream)
-        if filling is None or filling[2] + size > filling[1].size:
-            channel = _channels.get(stream) or _channels.setdefault(stream, _Channel(stream))
-            filling = channel, channel.block(size), 0
-            self._blocks.append(filling[:2])
-        channel, block, used = filling
-        self._filling[stream] = channel, block, used + (size + 7) // 8 * 8
-        self.unfenced.add(channel)
-        slot, array = block.slot(tensor.dtype, used, size)
+        if filling is None or filling[3] + size > filling[1].size:
+            channel = _channels.get(stream) or _channels.setdefault(stream, Channel(stream))
+            block = channel.block(size)
+            filling = channel, block, np.asarray(_Loan(channel, block)), 0
+        channel, block, lent, used = filling
+        self._filling[stream] = channel, block, lent, used + (size + 7) // 8 * 8
+        if channel not in self.channels:
+            self.channels |= {channel}
+        slot, dtype = block.slot(tensor.dtype, used, size)
         stream.copy_into(slot, tensor if tensor.ndim < 2 else tensor.reshape(-1))
-        return array
+        return lent[used : used + size].view(dtype)
 
     def fence(self) -> Fence:
-        """Behind every copy since the last `unfenced.clear()`."""
-        return tuple([(channel, channel.fence()) for channel in self.unfenced])
+        return fence_behind(self.channels)
 
-    def __del__(self) -> None:
-        for channel, block in getattr(self, "_blocks", ()):  # Ctrl-C may have cut __init__ short
-            channel.spare[block.size].append(block)
+
+def fence_behind(channels: frozenset[Channel]) -> Fence:
+    return tuple([(channel, channel.fence()) for channel in channels])
 
 
 def has_passed(fence: Fence) -> bool:

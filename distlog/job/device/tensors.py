@@ -1,6 +1,8 @@
 """Turning what callers pass into plain, detached tensors."""
 
+import functools
 import sys
+import zlib
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,26 @@ _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, getattr(module, "DTensor", ()))
+
+
+def holders(value: Any) -> tuple[int, ...]:
+    """The global ranks that hold a replicated DTensor, in order. Empty for any other value."""
+    if type(value) is torch.Tensor or not is_dtensor(value):
+        return ()
+    return _ranks_of(value.device_mesh)[0]
+
+
+def copies_of(value: Any) -> int:
+    """A number for `holders` that is the same on each of them, and 0 if there are none."""
+    if type(value) is torch.Tensor or not is_dtensor(value):
+        return 0
+    return _ranks_of(value.device_mesh)[1]
+
+
+@functools.lru_cache(maxsize=16)
+def _ranks_of(mesh: Any) -> tuple[tuple[int, ...], int]:
+    ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
+    return ranks, 1 + zlib.crc32(repr(ranks).encode())
 
 
 def plain(tensor: torch.Tensor, what: str) -> torch.Tensor:

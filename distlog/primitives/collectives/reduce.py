@@ -1,20 +1,23 @@
 """Reductions by key. The numbers ride on the roll call, so the process group is not used."""
 
-import functools
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
+import numpy as np
+
+from distlog.job.device.readback import Array
 from distlog.job.eager import eager
 from distlog.job.errors import RankMismatchError
 from distlog.job.notice import warn_caller
 from distlog.primitives.collectives.elementwise import reduce_elementwise
 from distlog.primitives.collectives.rollcall import Group, agree, contrast
+from distlog.primitives.stats import tables
 from distlog.primitives.stats.accumulator import Accumulator
-from distlog.primitives.stats.kinds.scalars import add_up
+from distlog.primitives.stats.kinds import add_up
 from distlog.primitives.stats.samples import By, Names, Value
-from distlog.primitives.stats.tables import Table, conflicts, from_plain, merge, results, to_plain
+from distlog.primitives.stats.tables import Table, from_plain, to_plain
 
 _LONE_KEY = "value"
 
@@ -122,7 +125,8 @@ def spread(
 
     def add(accumulator: Accumulator, named: Mapping[str, Value]) -> None:
         for key, value in named.items():
-            if math.prod(shape := getattr(value, "shape", ())) != 1:
+            shape = (len(value),) if isinstance(value, Sequence) else getattr(value, "shape", ())
+            if math.prod(shape) != 1 and not isinstance(value, str):
                 raise ValueError(f"spread: {key!r} has shape {tuple(shape)}; pass one number")
         accumulator.add_many(named, None, "last")
 
@@ -131,15 +135,37 @@ def spread(
     return spreads if isinstance(values, Mapping) else spreads[_LONE_KEY]
 
 
-def values_of(tables: list[Table]) -> dict[str, float]:
-    return _warned(*results(tables))
+def values_of(merged: list[Table]) -> dict[str, float]:
+    return _warned(*_results(merged))
 
 
 def reduce_tables(
-    call: str, tables: Callable[[], list[Table]], group: Group, timeout: float | None
+    call: str,
+    own: Callable[[], list[Table]],
+    replica: tuple[int, ...] | None,
+    group: Group,
+    timeout: float | None,
 ) -> dict[str, float]:
-    decide = functools.partial(_reduce_by_key, call)
-    return _warned(*agree(call, lambda: to_plain(tables()), decide, group, timeout))
+    """Ranks with an equal `replica` reported the same samples, which count once."""
+
+    def decide(cards: dict[int, Any]) -> Any:
+        numbers: dict[object, int] = {}
+        replica_of = np.zeros(max(cards) + 1, int)
+        for rank, (given, _) in cards.items():
+            name = rank if given is None else tuple(given)
+            replica_of[rank] = numbers.setdefault(name, len(numbers) + 1)
+        states = {rank: card[1] for rank, card in cards.items()}
+        return _reduce_by_key(call, states, replica_of if len(numbers) < len(cards) else None)
+
+    return _warned(*agree(call, lambda: [replica, to_plain(own())], decide, group, timeout))
+
+
+def _results(merged: list[Table]) -> tuple[dict[str, float], list[str]]:
+    """The caller's keys, and a warning for each key that lost samples."""
+    values = tables.finish(merged).values
+    own = {key: value for key, value in values.items() if key[0] != "_"}
+    complaints = tables.complaints(merged) if len(own) < len(values) else []
+    return own, [complaint.message for complaint in complaints]
 
 
 def _warned(values: dict[str, float], messages: list[str]) -> dict[str, float]:
@@ -159,7 +185,7 @@ def _exchange(
 ) -> Any:
     def describe_own() -> list[Any]:
         named = values if isinstance(values, Mapping) else {_LONE_KEY: values}
-        add(accumulator := Accumulator(), named)
+        add(accumulator := Accumulator(has_limits=False), named)
         return [op, "a dict" if named is values else "a lone value", to_plain(accumulator.tables())]
 
     def decide(cards: dict[int, Any]) -> Any:
@@ -171,12 +197,16 @@ def _exchange(
     return agree(call, describe_own, decide, group, timeout)
 
 
-def _reduce_by_key(call: str, cards: dict[int, Any]) -> tuple[dict[str, float], list[str]]:
-    merged = merge(t.of_ranks([rank]) for rank, card in cards.items() for t in from_plain(card))
-    for key in conflicts(merged):
-        ops = contrast((rank, card[key][0]) for rank, card in cards.items() if key in card)
+def _reduce_by_key(
+    call: str, cards: dict[int, Any], replica_of: Array | None = None
+) -> tuple[dict[str, float], list[str]]:
+    parts = [table.of_ranks([rank]) for rank, card in cards.items() for table in from_plain(card)]
+    merged = tables.merge(parts) if replica_of is None else tables.count_once(parts, replica_of)[0]
+    for key in tables.conflicts(merged):
+        held = tables.select(parts, key.__eq__)
+        ops = contrast((table.counted_keys()[key], table.op) for table in held)
         raise RankMismatchError(f"{call}: key {key!r} has op {ops}; use one op per key")
-    return results(merged)
+    return _results(merged)
 
 
 def _spread_by_key(call: str, cards: dict[int, Any]) -> dict[str, Spread]:

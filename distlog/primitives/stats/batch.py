@@ -1,180 +1,229 @@
 """Recorded calls, and folding them into tables. Folding makes no device call."""
 
-import enum
-import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 import torch
 
-from distlog.job.checks import plain_text
-from distlog.job.device.readback import Array, Fence, Readback, has_passed, readable
-from distlog.primitives.stats.kinds.groups import Groups
-from distlog.primitives.stats.kinds.scalars import Sum
-from distlog.primitives.stats.tables import KINDS, Table
+from distlog.job.device.readback import Array, Channel, Fence, fence_behind, has_passed, readable
+from distlog.primitives.stats import sketch
+from distlog.primitives.stats.kinds import KINDS, Groups, Shrunk, add_up, restored
+from distlog.primitives.stats.tables import DISTRIBUTION, Table, merge, table_of
+
+MOST_RAW = 1024  # up to this many samples, copying them is cheaper than a kind's `shrink`
+_COST_OF_A_DISTRIBUTION = 40
 
 
-class Form(enum.IntEnum):
-    """What the values of a lane's entries are."""
+class Form(NamedTuple):
+    """What calls must share, besides their keys and op, to be folded together.
 
-    NUMBERS = enum.auto()  # a list, with one for each key
-    ROW = enum.auto()  # an array, with one for each key
-    SAMPLES = enum.auto()  # an array, for its one key
-    GROUPED = enum.auto()  # an array of samples, and one of their positions among the keys
-    SHRUNK = enum.auto()  # what the kind's `shrink` gave
+    An entry's values and weights are, by `holds`:
+    - "row": a list or an array with a number for each key, and a number or None
+    - "samples": flat samples and their positions among the keys or None, and an array or None
+    - "shrunk": what a kind or a sketch made of many samples, and None
+    - "table": a merged table of earlier calls, and None
+    """
 
-
-class LaneName(NamedTuple):
-    """What calls must have in common to be folded together."""
-
-    keys: tuple[str, ...]
-    op: str
-    form: Form
+    holds: Literal["row", "samples", "shrunk", "table"]
     is_on_device: bool = False
-    options: Any = None
-    dtypes: Any = None
+    names: Sequence[Any] | None = None
+    dtypes: tuple[torch.dtype | None, ...] = ()
+    quantiles: tuple[float, ...] = ()
+    copies: int = 0  # as in `Table`
 
 
 class Lane:
-    """A `LaneName` that is hashed by identity, which costs the same for any number of keys."""
+    """Calls that are folded together. It is hashed by identity, however many keys it has."""
 
-    __slots__ = ("form", "is_on_device", "keys", "op", "options", "watched")
+    __slots__ = ("form", "is_named", "keys", "op", "wanted")
 
-    def __init__(self, name: LaneName, is_watched: Callable[[str], object] | None) -> None:
-        self.keys, op, self.form, self.is_on_device, self.options, _ = name
-        self.op = plain_text(op)
-        # The places of the keys that are followed step by step.
-        self.watched = _watched(self.keys, is_watched) if is_watched and self.op == "mean" else []
-
-
-@functools.lru_cache(maxsize=1024)
-def _watched(keys: tuple[str, ...], is_watched: Callable[[str], object]) -> list[int]:
-    return [place for place, key in enumerate(keys) if key[0] != "_" and is_watched(key)]
+    def __init__(self, keys: tuple[str, ...], op: str, form: Form, is_named: bool) -> None:
+        self.keys = keys
+        self.op = op
+        self.form = form
+        self.is_named = is_named  # its keys are from `names=`
+        # The function that `means` was last given, and the places of the keys that it wants.
+        self.wanted: tuple[object, list[int]] = None, []
 
 
 # A call is one entry, (lane, values, weights), so an interrupt cannot leave half of it.
 Entry: TypeAlias = tuple[Lane, Any, Any]
 
 
-class Batch:
-    """Calls in order, with the host memory that their device values arrive in."""
+class Batch(msgspec.Struct, eq=False):
+    """Calls in order. Once an accumulator has handed it over, any thread may read it."""
 
-    __slots__ = ("_readback", "entries", "marks")
-
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self._readback: Readback | None = None
-        # How many entries there were when a step ended, that step, and a fence behind them.
-        self.marks: list[tuple[int, int | None, Fence]] = []
-
-    @property
-    def readback(self) -> Readback:
-        """Made on first use, since host values never need it."""
-        self._readback = self._readback or Readback()
-        return self._readback
+    entries: list[Entry] = []  # msgspec makes a new list for each batch
+    size: int = 0  # one for each call, and one more for every 64 numbers
+    distributions: int = 0  # calls
+    # Fences, each with the number of entries that it is behind.
+    fences: tuple[tuple[int, Fence], ...] = ()
+    unfenced: frozenset[Channel] = frozenset()  # with copies that no fence is behind
 
     @property
-    def needs_fence(self) -> bool:
-        return bool(self._readback and self._readback.unfenced)
+    def cost(self) -> int:
+        """In proportion to the work of folding it and writing the result."""
+        return self.size + _COST_OF_A_DISTRIBUTION * self.distributions
 
-    def mark(self, step: int | None) -> None:
-        """With no step, it only puts a fence behind the entries."""
-        if (readback := self._readback) and readback.unfenced:
-            self.marks.append((len(self.entries), step, readback.fence()))
-            readback.unfenced.clear()
-        else:
-            self.marks.append((len(self.entries), step, ()))
+    def put_fence(self) -> None:
+        if self.unfenced:
+            self.fences += ((len(self.entries), fence_behind(self.unfenced)),)
+            self.unfenced = frozenset()
+
+    def arrived(self) -> int:
+        """How many of the first entries can be read."""
+        count = 0
+        for end, fence in self.fences:
+            if not has_passed(fence):
+                return count
+            count = end
+        return count if self.unfenced else len(self.entries)
 
     def has_arrived(self) -> bool:
-        if self._readback is None:
-            return True
-        fences = (fence for _, _, fence in reversed(self.marks) if fence)
-        return not self._readback.unfenced and all(map(has_passed, fences))
+        """Whether waiting would deliver nothing more."""
+        return not self.fences or all(has_passed(fence) for _, fence in self.fences)
 
-    def steps(self) -> Iterator[tuple[int | None, list[Entry]]]:
-        """The entries up to each mark, less those that the device has not delivered."""
-        start = 0
-        for end, step, fence in [*self.marks, (len(self.entries), None, None)]:
-            entries, start = self.entries[start:end], end
-            if fence is None or (fence and not has_passed(fence)):
-                entries = [entry for entry in entries if not entry[0].is_on_device]
-            yield step, entries
+    def delivered(self) -> list[Entry]:
+        """The entries, less those that the device has not delivered."""
+        count = self.arrived()
+        if count == len(self.entries):
+            return self.entries
+        on_host = [entry for entry in self.entries[count:] if not entry[0].form.is_on_device]
+        return self.entries[:count] + on_host
 
 
 def fold(entries: Sequence[Entry]) -> list[Table]:
     """Tables that are yet to be merged."""
-    lanes: dict[Lane, list[Entry]] = defaultdict(list)
+    tables: list[Table] = []
+    # Lanes with one state for each key share a table, since each table costs microseconds.
+    shared: dict[tuple[str, int], dict[str, tuple[Any, float]]] = {}
+    for lane, run in _runs(entries):
+        name = lane.op, lane.form.copies
+        folded = _fold_lane(lane, run)
+        is_table = isinstance(folded, Table)
+        if name in shared and (is_table or not shared[name].keys().isdisjoint(lane.keys)):
+            tables.append(_table(*name, shared.pop(name)))
+        if isinstance(folded, Table):
+            tables.append(folded)
+        else:
+            shared.setdefault(name, {}).update(zip(lane.keys, folded, strict=True))
+    return tables + [_table(*name, states) for name, states in shared.items()]
+
+
+def means(
+    entries: Sequence[Entry], wanted: Callable[[str], object]
+) -> list[tuple[str, float, float]]:
+    """The total and weight of each wanted mean that has samples. A key may come several times."""
+    found = []
     for entry in entries:
-        lanes[entry[0]].append(entry)
-    runs = list(lanes.items())
-    ordered = [key for lane in lanes if KINDS[lane.op].is_ordered for key in lane.keys]
-    is_mixed = len(set(ordered)) < len(ordered)
-    if is_mixed:  # a key whose order matters was recorded in several ways
-        runs = [(lane, list(run)) for lane, run in itertools.groupby(entries, lambda e: e[0])]
-    tables = []
-    # Keys that were recorded one by one with the same weights are folded as one matrix.
-    matrices: dict[Any, tuple[list[str], list[Sequence[float]]]] = {}
-    for lane, run in runs:
-        _, values, weights = zip(*run, strict=True)
-        if lane.form is not Form.NUMBERS:
-            with np.errstate(all="ignore"):
-                tables.append(Table(lane.op, lane.keys, _fold(lane, values, weights)))
+        lane, values, weight = entry
+        asked, places = lane.wanted
+        if asked != wanted:
+            keys = lane.keys if lane.op == "mean" else ()
+            places = [place for place, key in enumerate(keys) if key[0] != "_" and wanted(key)]
+            lane.wanted = wanted, places
+        if not places:
             continue
-        keys, columns = matrices.setdefault((lane.op, weights), ([], []))
-        keys += lane.keys
-        columns += zip(*values, strict=True)
-        if is_mixed:
-            tables += _fold_numbers(matrices)
-    return tables + _fold_numbers(matrices)
+        if lane.form.holds != "row":
+            [table] = merge(fold([entry]))
+            totals, weights = table.values[0, places].tolist(), table.weights[0, places].tolist()
+            lines = zip([lane.keys[place] for place in places], totals, weights, strict=True)
+            found += [line for line in lines if line[2]]
+        elif weight := 1 if weight is None else weight:
+            numbers = readable(values).tolist() if lane.form.is_on_device else values
+            for place in places:
+                found.append((lane.keys[place], numbers[place] * weight, weight))
+    return found
 
 
-def _fold_numbers(matrices: dict[Any, tuple[list[str], list[Sequence[float]]]]) -> list[Table]:
-    tables = []
-    for (op, weights), (keys, columns) in matrices.items():
-        kind, listed = KINDS[op], None
-        if weights.count(None) < len(weights):
-            listed = [1 if weight is None else weight for weight in weights]
-        if isinstance(kind, Sum) and all(listed or ()):
-            states = kind.fold_columns(columns, listed)[None]
+def _runs(entries: Sequence[Entry]) -> list[tuple[Lane, list[Entry]]]:
+    lanes: dict[Lane, list[Entry]] = {}
+    for entry in entries:
+        if run := lanes.get(entry[0]):
+            run.append(entry)
         else:
-            are_floats = set(map(type, itertools.chain.from_iterable(columns))) == {float}
-            dtype = float if are_floats else object
-            given = None if listed is None else np.array(listed, dtype)
-            with np.errstate(all="ignore"):
-                states = kind.fold(np.array(columns, dtype).T, given, None)[None]
-        if len(set(keys)) == len(keys):
-            tables.append(Table(op, tuple(keys), states))
-        else:
-            tables += [Table(op, (key,), states[:, [place]]) for place, key in enumerate(keys)]
-    matrices.clear()
-    return tables
+            lanes[entry[0]] = [entry]
+    ordered = [key for lane in lanes if lane.op == "last" for key in lane.keys]
+    if len(ordered) < 2 or len(set(ordered)) == len(ordered):
+        return [*lanes.items()]
+    # A key whose order matters was recorded in several ways, so those calls stay in order.
+    in_order = itertools.groupby([e for e in entries if e[0].op == "last"], lambda e: e[0])
+    others = [(lane, run) for lane, run in lanes.items() if lane.op != "last"]
+    return others + [(lane, list(run)) for lane, run in in_order]
 
 
-def _fold(lane: Lane, values: Sequence[Any], weights: Sequence[Any]) -> Array:
-    kind = KINDS[lane.op]
-    if lane.form is Form.SHRUNK:
-        parts = (readable(np.array(part)) for part in zip(*values, strict=True))
-        return kind.restore([part.reshape(len(values), -1) for part in parts], lane.options)
-    positions = None
-    if lane.form is Form.GROUPED:
-        values, by = zip(*values, strict=True)
-        positions = np.concatenate(by)
-    samples = readable(np.concatenate(values))
-    each = None
-    if weights[0] is not None:
-        are_arrays = type(weights[0]) is np.ndarray
-        each = readable(np.concatenate(weights)) if are_arrays else np.array(weights)
-    if positions is None:
-        return kind.fold(samples.reshape(-1, len(lane.keys)), each, lane.options)[None]
-    groups = Groups(_tensor(positions), len(lane.keys) - 1)
-    shrunk = kind.shrink(_tensor(samples), None if each is None else _tensor(each), groups)
-    return kind.restore([np.asarray(part)[None] for part in shrunk], lane.options)
+def _table(op: str, copies: int, states: dict[str, tuple[Any, float]]) -> Table:
+    values, weights = zip(*states.values(), strict=True)
+    return table_of(op, tuple(states), values, weights, copies)
+
+
+def _fold_lane(lane: Lane, run: list[Entry]) -> Table | list[tuple[Any, float]]:
+    """A table, or a value and a weight for each key."""
+    _, values, weights = zip(*run, strict=True)
+    holds = lane.form.holds
+    if holds == "row":
+        rows = [readable(row).tolist() for row in values] if lane.form.is_on_device else values
+        if weights.count(None) == len(weights):
+            return _fold_numbers(lane.op, [*zip(*rows, strict=True)], None)
+        listed = [1 if weight is None else weight for weight in weights]
+        return _fold_numbers(lane.op, [*zip(*rows, strict=True)], listed)
+    if holds == "table":
+        return merge(values)[0]
+    if holds == "shrunk" and lane.op == DISTRIBUTION:
+        if lane.form.is_on_device:
+            values = tuple(sketch.restored(parts, lane.form.quantiles) for parts in values)
+        sketches, counts = zip(*values, strict=True)
+        return [(sketch.merge(sketches), sum(counts))]
+    if holds == "shrunk":
+        return _restored(lane, values)
+    samples = _joined([flat for flat, _ in values])
+    each = None if weights[0] is None else _joined(weights)
+    if lane.op == DISTRIBUTION:
+        samples = samples if each is None else samples[each != 0]
+        return [(sketch.of_samples(samples, lane.form.quantiles), len(samples))]
+    if not lane.is_named and (len(samples) <= MOST_RAW or samples.dtype == np.uint64):
+        return _fold_numbers(lane.op, [samples.tolist()], None if each is None else each.tolist())
+    positions = _tensor(_joined([by for _, by in values])) if lane.is_named else None
+    groups = Groups(positions, len(lane.keys) - 1)
+    if not len(samples):
+        return [(0, 0)] * len(lane.keys)
+    shrunk = KINDS[lane.op].shrink(
+        _tensor(samples), None if each is None else _tensor(each), groups
+    )
+    return _restored(lane, [[np.asarray(part) for part in shrunk]])
+
+
+def _fold_numbers(
+    op: str, columns: Sequence[Sequence[float]], weights: list[float] | None
+) -> list[tuple[Any, float]]:
+    """Each column has one key's samples."""
+    weight = len(columns[0]) if weights is None else add_up(weights)
+    if weights and not (math.isfinite(weight) and min(weights) >= 0):
+        return [(math.nan, 1)] * len(columns)  # on a device, the call could not raise
+    if not weight:
+        return [(0, 0)] * len(columns)
+    if weights and not all(weights):
+        columns = [[*itertools.compress(column, weights)] for column in columns]
+        weights = [*filter(None, weights)]
+    of_numbers = KINDS[op].of_numbers
+    return [(of_numbers(column, weights), weight) for column in columns]
+
+
+def _restored(lane: Lane, calls: Sequence[Sequence[Any]]) -> Table:
+    parts = [readable(np.array(part)).reshape(len(calls), -1) for part in zip(*calls, strict=True)]
+    with np.errstate(all="ignore"):
+        return Table(lane.op, lane.keys, *restored(Shrunk(*parts)), None, lane.form.copies)
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    return readable(arrays[0] if len(arrays) == 1 else np.concatenate(arrays))
 
 
 def _tensor(array: Array) -> torch.Tensor:
-    if array.dtype in (np.uint64, object):  # which torch cannot compute with
-        array = array.astype(np.int64 if array.dtype != object and array.max() < 2**63 else float)
+    if array.dtype == np.uint64:  # which torch cannot compute with
+        array = array.astype(np.int64 if array.max(initial=0) < 2**63 else float)
     return torch.from_numpy(array)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distlog
-from distlog.primitives.stats import snapshots, tables
+from distlog.primitives.stats import samples, tables
 from distlog.primitives.stats.accumulator import Accumulator
 from tests.support.logs import alerts, quiet
 
@@ -66,7 +66,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("where", ["host", "device"])
 def test_figures_match_the_sorted_samples(shape, where, request, monkeypatch):
-    monkeypatch.setattr(snapshots, "CHUNK", 6000)
+    monkeypatch.setattr(samples, "CHUNK", 6000)
     if where == "device":
         request.getfixturevalue("fake_device").allows_waits = True
     torch.manual_seed(0)

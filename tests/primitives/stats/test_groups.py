@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import distlog
 from distlog import StreamingMeans
-from distlog.primitives.stats import snapshots
+from distlog.primitives.stats import samples
 from tests.support.fake_device import MemoryLimit
 from tests.support.logs import alerts, quiet, written
 from tests.support.ranks import on_ranks, raised
@@ -36,7 +36,7 @@ def computed(value, **options):
 @pytest.mark.parametrize("where", ["host", "device"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
 def test_groups_match_a_loop(op, where, dtype, request, monkeypatch):
-    monkeypatch.setattr(snapshots, "CHUNK", 1500)
+    monkeypatch.setattr(samples, "CHUNK", 1500)
     if where == "device":
         request.getfixturevalue("fake_device").allows_waits = True
     torch.manual_seed(0)
