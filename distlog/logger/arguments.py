@@ -44,7 +44,6 @@ class Options:
     signals: bool
     store_prefix: str
     row_timeout: float  # for a late rank; tests make it shorter than `timeout`
-    logs_alone: bool = False  # even in a process that is a rank
     formulas: dict[str, Callable[[Mapping[str, float]], Any]] = dataclasses.field(
         default_factory=dict
     )

@@ -77,7 +77,8 @@ class Live:
         rank_log = RankLog(options.directory, own, self.fatal_stacks.move_to)
         where = options.store_prefix, size, options.timeout
         connections = Connections(
-            functools.partial(finder.connect, *where), functools.partial(finder.connect_apart, *where)
+            functools.partial(finder.connect, *where),
+            functools.partial(finder.connect_apart, *where),
         )
         role: Role
         if self.is_writer:
@@ -95,7 +96,9 @@ class Live:
         self._gauges = Gauges(options, intake, samples_host=is_first_here)
         if options.signals:
             self.fatal_stacks.enable()
-        intake.say("debug", f"rank {own} of {size} on {socket.gethostname()}, process {os.getpid()}")
+        intake.say(
+            "debug", f"rank {own} of {size} on {socket.gethostname()}, process {os.getpid()}"
+        )
         self._dispatcher = Dispatcher(
             intake=intake,
             events=recorder.events,
@@ -173,10 +176,17 @@ class Live:
             message = mask_text(f"rank {self._intake.rank} {ending.cause}")
             alert = self._writer.with_facts(self._intake.alert_of("crash", message))
             amend = self._attempt.directory.amend
-            start_thread("ending", amend, alert, Facts({"status": "crashed"})).join(ending.time_left())
+            start_thread("ending", amend, alert, Facts({"status": "crashed"})).join(
+                ending.time_left()
+            )
 
     def _start_writer(
-        self, options: Options, size: int, connections: Connections, clock: RunningClock, stderr: Stderr
+        self,
+        options: Options,
+        size: int,
+        connections: Connections,
+        clock: RunningClock,
+        stderr: Stderr,
     ) -> Writer:
         progress = functools.partial(self._recorder.progress, options.total_steps)
         self._attempt = attempt = Attempt(options, size, progress, self._intake, stderr)
@@ -185,7 +195,9 @@ class Live:
             schedule = every.n, bool(every.warmup), bool(every.first)
             welcome = Welcome(str(options.directory), attempt.info.run_id, schedule)
             inbox = Inbox(self.ranks, welcome, connections, clock, self._intake.wake)
-        return Writer(options, self.ranks, self.place, self._intake, attempt, inbox, self.media.accept)
+        return Writer(
+            options, self.ranks, self.place, self._intake, attempt, inbox, self.media.accept
+        )
 
     def _hello(self, every: Every) -> Hello:
         visible = visible_copies() if self.place is None and len(self.ranks) > 1 else None

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
-from distlog.job.checks import check_key, positive_number, whole_number
+from distlog.job.checks import MAX_KEYS, check_key, positive_number, whole_number
 from distlog.job.eager import eager
 from distlog.job.mesh import Mesh, SameData, check_mesh
 from distlog.job.naming import name_ranks
@@ -112,6 +112,7 @@ class Logger(MediaCalls):
             store_prefix=arguments.next_store_prefix(name, ranks),
         )
         self._runtime = Runtime(options, start_step)
+        self._alerted: set[Hashable] = set()
         self._handler = _Handler(self._runtime.message)
 
     @property
@@ -426,7 +427,10 @@ class Logger(MediaCalls):
             self._runtime.intake.put(make(*address))
 
     def _alert(self, kind: str, message: str, once: Hashable) -> None:
-        self._runtime.intake.alert(kind, message, once=once)
+        # Once for the whole run, since media is often logged less often than alerts are forgotten.
+        if once not in self._alerted and len(self._alerted) < MAX_KEYS:
+            self._alerted.add(once)
+            self._runtime.intake.alert(kind, message)
 
     def _address(self, key: str, step: int | None, from_ranks: FromRanks) -> tuple[int, str] | None:
         """The step and full key of an item, or None if it is not this rank's to log."""
@@ -440,7 +444,10 @@ class Logger(MediaCalls):
             key = f"{phase.heading.phase}/{key}"
         if step is None:
             step = phase.heading.step if phase else self.global_step
-        own, members = runtime.intake.rank, runtime.stage.ranks if isinstance(runtime.stage, Live) else ()
+        own, members = (
+            runtime.intake.rank,
+            runtime.stage.ranks if isinstance(runtime.stage, Live) else (),
+        )
         if from_ranks is None:
             return (step, key) if members[:1] == (own,) else None
         if not (isinstance(from_ranks, str) and from_ranks == "all"):

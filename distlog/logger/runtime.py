@@ -37,7 +37,6 @@ from distlog.run.secrets import mask_text
 
 _MOST_MESSAGE = 100_000
 _LOCK_WAIT = 0.3  # at an ending; the thread that holds the lock may be stuck for good
-_ALONE = Identity(0, 1, 0)
 _by_place: weakref.WeakValueDictionary[object, "Runtime"] = weakref.WeakValueDictionary()
 _never_freed: list[object] = []  # what a child inherits: freeing a device's events there crashes
 # One byte that forked children share, so that many workers over many epochs say it once.
@@ -50,7 +49,7 @@ class NotStarted:
     def __init__(self, options: Options, *, is_copy: bool) -> None:
         self.is_copy = is_copy  # from the process that made the Logger
         self.has_copies = False
-        self.noted: Identity | None = _ALONE if options.logs_alone else None
+        self.noted: Identity | None = None
         self.finder: StoreFinder | None = None
         self._options = options
         self._previewing: threading.Thread | None = None
@@ -61,7 +60,7 @@ class NotStarted:
 
     def identity(self) -> Identity:
         """It is noted while there is a process group, which may be gone by the start."""
-        if has_process_group() and not self._options.logs_alone:
+        if has_process_group():
             self.noted = identity()
             self.finder = self.finder or StoreFinder()
         return self.noted or identity()
@@ -70,7 +69,7 @@ class NotStarted:
         """A copy is a rank's only if it has joined a process group. Other children are helpers."""
         if self.is_copy:
             return (self.noted is not None or has_process_group()) and not in_loader_worker()
-        return self._options.logs_alone or not in_loader_worker()
+        return not in_loader_worker()
 
     def was_run_by_copies(self) -> bool:
         is_alone = not has_process_group() and self.noted is None
@@ -145,11 +144,9 @@ class Runtime:
         self.intake = Intake(lambda: self.recorder.count)
 
     def adjust(self, **changes: Any) -> None:
-        """Change options that no argument sets, before the start. For `attach` and for tests."""
+        """Change options that no argument sets, before the start. It is a seam for tests."""
         assert isinstance(self.stage, NotStarted)
         self.options = dataclasses.replace(self.options, **changes)
-        self.stage = NotStarted(self.options, is_copy=False)
-        self.stage.identity()
 
     def attend(self, *, keeps_values: bool = True) -> None:
         """For a call that holds the lock, when the recorder `needs_attention`."""
@@ -194,7 +191,9 @@ class Runtime:
             earlier.close(None)  # a notebook's cell, run again
         self._watch_process()
         with endings.signals.interrupts_deferred():  # half a start could not be closed
-            self.stage = Live(options, own, stage.finder or StoreFinder(), self.recorder, self.intake)
+            self.stage = Live(
+                options, own, stage.finder or StoreFinder(), self.recorder, self.intake
+            )
         _by_place[place] = self
         return self.stage
 
@@ -254,7 +253,9 @@ class Runtime:
 
     def _begin_closing(self, ending: Ending) -> None:
         recorder = self.recorder
-        has_lock = recorder.lock.acquire(timeout=_LOCK_WAIT if ending.cause else self.options.timeout)
+        has_lock = recorder.lock.acquire(
+            timeout=_LOCK_WAIT if ending.cause else self.options.timeout
+        )
         try:
             stage = self.stage
             try:
@@ -263,7 +264,10 @@ class Runtime:
             finally:
                 if not isinstance(stage, Inert):
                     live = stage if isinstance(stage, Live) else None
-                    self.stage, recorder.needs_attention = Inert(ending, live, stage.is_writer), True
+                    self.stage, recorder.needs_attention = (
+                        Inert(ending, live, stage.is_writer),
+                        True,
+                    )
             if isinstance(stage, Live):
                 stage.begin_closing(ending)
             elif isinstance(stage, Inert) and stage.ending and ending.cause:

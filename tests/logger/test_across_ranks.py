@@ -206,11 +206,12 @@ def come_late(rank, directory):
 
 def test_a_late_rank_is_named_once_and_corrects_its_rows(tmp_path):
     rows, _ = on_ranks(2, come_late, tmp_path)
-    assert [(row.step, row.values["loss"], row.ranks) for row in rows] == [(1, 0, 1), (2, 0, 1)]
-    assert "rate/samples" not in rows[0].values
+    expected = [(1, 0, 1), (2, 0, 1), (1, 5, 2), (2, 5, 2)]
+    assert [(row.step, row.values["loss"], row.ranks) for row in rows] == expected
+    assert "rate/samples" not in rows[1].values
     assert [alert.ranks for alert in alerts(tmp_path, "late")] == [(1,)]
     run = distlog.read(tmp_path)
-    assert ([row.ranks for row in run.rows], list(run.series("rate/samples"))) == ([2, 2], [1, 2])
+    assert ([row.ranks for row in run.rows], list(run.series("rate/samples"))) == ([2, 2], [2])
 
 
 def lose_a_rank(rank, directory):
@@ -287,7 +288,7 @@ def send_large_media(rank, root):
         torch.manual_seed(rank)
         log.images("noise", torch.randint(256, (3, 2000, 2000), dtype=torch.uint8), from_ranks=[1])
         log.images("writers", torch.full((3, 8, 8), float(rank)))
-        until(lambda: not log._runtime._background.media.is_encoding())
+        until(lambda: not log._runtime.stage.media.is_encoding())
         train(log, 3)  # while the image crosses
         with pytest.raises(ValueError, match="fits no layout"):
             log.images("bad", torch.ones(2, 5, 8, 8))

@@ -1,4 +1,4 @@
-"""Raising KeyboardInterrupt at a chosen line of distlog."""
+"""Raising KeyboardInterrupt, or doing anything else, at a chosen line of distlog."""
 
 import itertools
 import sys
@@ -9,24 +9,32 @@ import distlog
 PACKAGE = str(Path(distlog.__file__).parent)
 
 
-def interrupted_at(line, call, *args):
-    """False if the call has fewer lines."""
+def happens_at(line, event, call, *args):
+    """Run `event` before that line of the call. False if the call has fewer lines."""
     lines = itertools.count()
 
-    def trace(frame, event, arg):
+    def trace(frame, kind, arg):
         code = frame.f_code
         if not code.co_filename.startswith(PACKAGE) or code.co_name == "__del__":
             return None  # Python drops whatever a finalizer raises
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
+        if kind == "line" and next(lines) == line:
+            event()
         return trace
 
     sys.settrace(trace)
     try:
         call(*args)
-    except KeyboardInterrupt:
-        return True
     finally:
         sys.settrace(None)
-    assert next(lines) <= line, "the interrupt was swallowed"
+    return next(lines) > line
+
+
+def interrupted_at(line, call, *args):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    try:
+        assert not happens_at(line, interrupt, call, *args), "the interrupt was swallowed"
+    except KeyboardInterrupt:
+        return True
     return False

@@ -64,7 +64,7 @@ class DeathWatch:
         if is_over or self.lost or not others:
             released = sorted(self._held, key=lambda alert: (alert.kind != "crash", alert.time))
             self._held, self._held_since = [], math.inf
-        return found + [self._finding(lost)] if lost else found, released
+        return [*found, self._finding(lost)] if lost else found, released
 
     def _is_lost(self, rank: int, polled: float, now: float, quiet: float) -> bool:
         is_running = self._is_running(rank)
@@ -79,8 +79,8 @@ class DeathWatch:
         since = max(counts[rank] for rank in lost)
         summary = f"{self._roster.where(lost)} vanished without closing, last heard at step {since}"
         message = (
-            f"{summary}. A segfault or an abort leaves its stack in logs/rank{lost[0]}.log; with none there, "
-            "suspect SIGKILL (as when the host runs out of memory), os._exit or a dead host. "
-            "Later rows hold only the other ranks' values"
+            f"{summary}. A segfault or an abort leaves its stack in logs/rank{lost[0]}.log; with "
+            "none there, suspect SIGKILL (as when the host runs out of memory), os._exit or a "
+            "dead host. Later rows hold only the other ranks' values"
         )
         return Finding("lost", message, lost, max(counts.values()), since=since, summary=summary)

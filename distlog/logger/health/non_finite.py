@@ -41,7 +41,9 @@ def _origin(row: DraftRow, key: str) -> tuple[int, tuple[int, ...]]:
         if key in report.broken:
             watched = report.watched.get(key)
             is_known = watched is not None and watched.broken_at is not None
-            began[report.rank] = (watched.broken_at or 0) if watched and is_known else row.heading.step
+            began[report.rank] = (
+                (watched.broken_at or 0) if watched and is_known else row.heading.step
+            )
     if not began:  # the sum of finite values overflowed
         return row.heading.step, tuple(sorted(row.senders))
     first = min(began.values())

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from distlog.job.ranks import name_ranks
-from distlog.run.keys import STEP_TIME
 from distlog.logger.write.automatic import ByRank
 from distlog.logger.write.rows import DraftRow, Finding
+from distlog.run.keys import STEP_TIME
 from distlog.sinks.formatting import seconds
 
 WINDOWS = 3

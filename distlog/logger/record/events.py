@@ -110,7 +110,9 @@ class EventQueue:
             return
         self.wake()
         seen, since = self._cost_out, time.monotonic()
-        while self.wake and self._cost_in - seen > self.limit and seen != self._stuck_at:
+        while (
+            self.wake is not None and self._cost_in - seen > self.limit and seen != self._stuck_at
+        ):
             time.sleep(0.002)
             self.held_seconds += 0.002
             if self._cost_out != seen:

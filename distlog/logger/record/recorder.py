@@ -11,6 +11,7 @@ import math
 import queue
 import threading
 import time
+from typing import Any
 
 import torch
 
@@ -151,7 +152,7 @@ class Recorder:
 
     # Steps
 
-    def step(self, to: int | None, amounts: Amounts) -> None:
+    def step(self, to: int | None, amounts: tuple[Any, Any, Any]) -> None:
         self._stepping_thread = threading.get_ident()
         if self.entered:
             self._check_no_phase()
@@ -171,6 +172,9 @@ class Recorder:
         if self.start is None:
             self.start = Start(max(target - 1, 0), Origin.NONE if to is None else Origin.FIRST_STEP)
             self._sealed = target - 1
+        if self._is_named and self.steps == 1 and self._sealed == target:
+            # Fabric's first step was sealed before it was known that step() ends it: end it anew.
+            self._sealed, self._due = self.start.step, -1
         self.counts_itself, self._is_named = True, False
         self._seal(target, amounts)
 
@@ -316,7 +320,9 @@ class Recorder:
                 self.clock.laps.add(PAUSED, began, now)
         if not phase.has_ended:
             values, laps = phase.values, self.clock.hand_over(phase.laps)
-            point = Point(phase.heading, values.open.batch, laps, (phase.began_on_the_wall, time.time()))
+            point = Point(
+                phase.heading, values.open.batch, laps, (phase.began_on_the_wall, time.time())
+            )
             phase.laps = Laps()
             self.events.put_values(point, values.open, _ROW_COST)
             values.sent.absorb(point.values)

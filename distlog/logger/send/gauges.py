@@ -30,7 +30,8 @@ class Gauges:
         self._system = None
         if options.system:
             self._system = SystemSampler(
- samples_host=samples_host, on_trouble=self._on_trouble, on_warning=self._on_warning)
+                samples_host=samples_host, on_trouble=self._on_trouble, on_warning=self._on_warning
+            )
 
     def note_device(self, device: torch.device | None) -> None:
         """None is the CPU."""

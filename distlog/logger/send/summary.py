@@ -29,7 +29,9 @@ class ArrivedStep(msgspec.Struct, gc=False):
 def values_of(rank: int, entries: Sequence[Entry]) -> Partial:
     folded = [table.of_ranks([rank]) for table in tables.merge(fold(entries))]
     broken = tables.non_finite(folded)
-    return Partial(frozenset([rank]), folded, [Report(rank, broken=tuple(broken))] if broken else [])
+    return Partial(
+        frozenset([rank]), folded, [Report(rank, broken=tuple(broken))] if broken else []
+    )
 
 
 def report_of(partial: Partial) -> Report:
@@ -64,7 +66,9 @@ def watch(means_by_step: Sequence[tuple[int, list[WatchedMean]]]) -> dict[str, W
             if weight:
                 by_step = sums.get(key) or sums.setdefault(key, {})
                 before = by_step.get(step)
-                by_step[step] = (before[0] + total, before[1] + weight) if before else (total, weight)
+                by_step[step] = (
+                    (before[0] + total, before[1] + weight) if before else (total, weight)
+                )
     return {key: _watched(by_step) for key, by_step in sums.items()}
 
 
@@ -82,7 +86,7 @@ def _watched(by_step: dict[int, tuple[float, float]]) -> Watched:
 
 
 def add_times(report: Report, steps: Sequence[ArrivedStep]) -> None:
-    """Of steps whose laps are whole. The first of an attempt has none, and so counts for nothing."""
+    """Of steps whose laps are whole. An attempt's first has none, and so does not count."""
     timed = [step for step in steps if step.laps.read]
     add_laps(report, Laps([lap for step in timed for lap in step.laps.read]))
     report.timed_steps = sum([step.count - step.previous for step in timed])

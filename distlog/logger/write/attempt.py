@@ -67,7 +67,9 @@ class Attempt:
         known = self.start
         if known and known.step == start.step:
             self.start = known if known.totals else start
-        elif known is None or (known.origin is start.origin is Origin.FABRIC and known.step < start.step):
+        elif known is None or (
+            known.origin is start.origin is Origin.FABRIC and known.step < start.step
+        ):
             self.start = start
             facts: dict[str, Any] = {"start_step": start.step}
             if start.origin is Origin.FABRIC:
@@ -87,7 +89,11 @@ class Attempt:
         }
         if own := places.get(self._intake.rank):
             coordinates = [places[rank].coordinates if rank in places else None for rank in ranks]
-            facts["mesh"] = {"dims": own.dims, "same_data": own.same_data, "coordinates": coordinates}
+            facts["mesh"] = {
+                "dims": own.dims,
+                "same_data": own.same_data,
+                "coordinates": coordinates,
+            }
         self.outputs.to_disk(Facts(facts))
 
     def add_to_config(self, more: Config) -> Config:

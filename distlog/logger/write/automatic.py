@@ -80,7 +80,9 @@ def _add_phase_times(found: Automatic, reports: list[Report], phase: str) -> Non
         found.add_mean(f"{phase}/time/total", seconds)
 
 
-def _add_step_times(found: Automatic, reports: list[Report], copies: Copies, is_whole: bool) -> None:
+def _add_step_times(
+    found: Automatic, reports: list[Report], copies: Copies, is_whole: bool
+) -> None:
     steps = {report.rank: report.timed_steps or 1 for report in reports}
     for name, timers in _by_key((report.rank, report.timers) for report in reports).items():
         found.add_mean(f"time/{name}", {rank: own[0] / steps[rank] for rank, own in timers.items()})
@@ -103,7 +105,9 @@ def _add_rates(
     found: Automatic, timed: list[Report], seconds: dict[int, float], copies: Copies
 ) -> None:
     by_rank = {
-        report.rank: {unit: amount / seconds[report.rank] for unit, amount in report.amounts.items()}
+        report.rank: {
+            unit: amount / seconds[report.rank] for unit, amount in report.amounts.items()
+        }
         for report in timed
         if report.amounts
     }

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from distlog.logger.send.mailbox import Request
 from distlog.logger.send.messages import Answer
 from distlog.logger.send.partial import Totals
-from distlog.logger.write.roster import Roster
 from distlog.logger.write import windows
+from distlog.logger.write.roster import Roster
 
 PATIENCE = 4.0  # seconds, which leaves `state_dict()` time for the disk and the way back
 

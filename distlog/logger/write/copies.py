@@ -19,7 +19,9 @@ class Copies:
     def note(self, rank: int, place: Place) -> None:
         self.replica_of[rank] = self._firsts.setdefault(place.replica, rank)
 
-    def once_each(self, by_rank: Mapping[int, Mapping[str, float]]) -> Iterable[Mapping[str, float]]:
+    def once_each(
+        self, by_rank: Mapping[int, Mapping[str, float]]
+    ) -> Iterable[Mapping[str, float]]:
         """Each replica's amounts, from whichever copy gave any."""
         if not self.exist:
             return by_rank.values()

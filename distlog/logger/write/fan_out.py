@@ -38,7 +38,9 @@ class FanOut:
         self._intake = intake
         self._stderr = stderr
         open_directory = functools.partial(directory.open, info)
-        self._disk = OutputQueue("run directory", directory, self._failed, open_directory, _DISK_ROOM)
+        self._disk = OutputQueue(
+            "run directory", directory, self._failed, open_directory, _DISK_ROOM
+        )
         self._sinks = [self._queue_for(sink) for sink in sinks]
         self._for_disk: list[ForDisk] = []
         self._for_sinks: list[Record] = []

@@ -51,6 +51,11 @@ class RunningTotals:
                     self._by_rank[report.rank] = deque(maxlen=self._depth)
                 self._by_rank[report.rank].append((step, report.totals))
 
+    def had_window_at(self, rank: int, step: int) -> bool:
+        """Or gives no amounts at all."""
+        windows = self._by_rank.get(rank)
+        return windows is None or any(at == step for at, _ in windows)
+
     def at(self, step: int, known: Mapping[int, ExactAmounts], is_exact: bool = True) -> Totals:
         """A rank that is not in `known` counts with its last window up to that step."""
         by_rank = self._of_each_rank(step, known)
@@ -140,12 +145,16 @@ class RunningTotals:
             if said and not is_inferred:
                 said.append("save state_dict() with each checkpoint, and load it to resume")
         elif gap and not start.totals.is_exact:
-            said.append("some ranks did not answer when the checkpoint was saved, so totals are low")
+            said.append(
+                "some ranks did not answer when the checkpoint was saved, so totals are low"
+            )
         if said:
             self._to_say.append(Finding("resume", "; ".join(said), step=start.step))
         return base
 
-    def _guess(self, base: dict[str, float], gap: int, amounts: dict[str, float], steps: int) -> str:
+    def _guess(
+        self, base: dict[str, float], gap: int, amounts: dict[str, float], steps: int
+    ) -> str:
         """Add to `base` for the steps that no row has totals for, and name those steps."""
         start, earlier, guessed = self.start.step, self.earlier, ""
         for unit, amount in earlier.last_amounts.items() if gap else ():

@@ -106,8 +106,8 @@ class Windows:
         if row.written is not None:
             return Decision.WRITE
         roster, step = self._roster, row.heading.step
-        others = roster.last_window.keys() - row.senders
-        if any(roster.last_window[rank] > step for rank in others - row.sharers):
+        others = roster.last_window.keys() - row.senders - row.sharers - self._gone_without(row)
+        if any(roster.last_window[rank] > step for rank in others):
             return Decision.JOIN
         awaited = self._awaited(row, now)
         if len(self._waiting) > MOST_WAITING:
@@ -129,7 +129,9 @@ class Windows:
         if not awaited:
             return awaited
         if row.heading.kind is Kind.AFTER:
-            return [r for r in awaited if not (row.is_short and step in roster.positions[r].flushes)]
+            return [
+                r for r in awaited if not (row.is_short and step in roster.positions[r].flushes)
+            ]
         may_rest = row.is_short and now - row.last_seen > RESTING
         return [
             rank
@@ -223,7 +225,9 @@ class Windows:
             taken: dict[int, tuple[set[str], set[str]]] = {}
             for key, (count, is_last) in new.lone.items():
                 if count not in taken:
-                    window, after = (self._find((count, kind)) for kind in (Kind.WINDOW, Kind.AFTER))
+                    window, after = (
+                        self._find((count, kind)) for kind in (Kind.WINDOW, Kind.AFTER)
+                    )
                     others = (window.keys() if window else set()).union(self._point_keys(count))
                     taken[count] = others, after.keys() if after else set()
                 others, alike = taken[count]

@@ -272,13 +272,20 @@ class Writer:
 
     def _complete(self, checkpoint: Checkpoint) -> None:
         """Write all rows up to its step, and reply once they are on disk."""
-        step, answers = checkpoint.request.step, checkpoint.answers
+        step, answers, roster = checkpoint.request.step, checkpoint.answers, self._roster
         absent = self._checkpoints.absent(checkpoint, self._now)
         holding = [rank for rank, answer in answers.items() if answer.holds_values]
         self._publish(self._points.ready, self._now, step)
         self._publish(self._windows.ready, self._now, step, holding)
-        known = {rank: one.totals for rank, one in answers.items() if one.totals is not None}
-        totals = self.totals.at(step, known, is_exact=not absent and len(known) == len(answers))
+        known = {
+            rank: answer.totals
+            for rank, answer in answers.items()
+            if answer.totals is not None and (rank in checkpoint.reached or rank in roster.active)
+        }
+        # A rank may have gone past the step, and closed, before it heard of the checkpoint.
+        past = (rank for rank in roster.heard.keys() - known if roster.last_window[rank] > step)
+        is_exact = not absent and all(self.totals.had_window_at(rank, step) for rank in past)
+        totals = self.totals.at(step, known, is_exact)
         for reply in checkpoint.replies.values():
             self._outputs.after_disk(functools.partial(reply, totals))
 
@@ -400,7 +407,9 @@ class Writer:
         roster = self._roster
         first, newline, rest = alert.message.partition("\n")
         summary = alert.summary or first
-        coordinates = roster.coordinates(alert.ranks) if len(alert.ranks) < len(roster.heard) else ""
+        coordinates = (
+            roster.coordinates(alert.ranks) if len(alert.ranks) < len(roster.heard) else ""
+        )
         if coordinates and coordinates not in alert.message and name_ranks(alert.ranks) in first:
             first, summary = f"{first} ({coordinates})", f"{summary} ({coordinates})"
         hosts = dict.fromkeys(roster.hosts[rank] for rank in alert.ranks if rank in roster.hosts)

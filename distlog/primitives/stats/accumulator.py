@@ -71,6 +71,11 @@ class Accumulator:
         self._fold_at = CAPACITY  # the batch's size
 
     @property
+    def batch(self) -> Batch:
+        """What `take` will give."""
+        return self._batch
+
+    @property
     def is_empty(self) -> bool:
         return not self._batch.entries
 

@@ -265,7 +265,9 @@ class RunDirectory:
 def _end_in_place(path: Path, status: str, unwritten: int) -> None:
     """Overwrite the last attempt's ending where it stands, which needs no room on a full disk."""
     with path.open("r+b", buffering=0) as file:
-        places = list(re.finditer(rb'\n {6}"status": "\w+",\s+"unwritten": \d+,\s+', file.readall()))
+        places = list(
+            re.finditer(rb'\n {6}"status": "\w+",\s+"unwritten": \d+,\s+', file.readall())
+        )
         if places:
             fields = f'"status":"{status}","unwritten":{unwritten},'.encode()
             file.seek(places[-1].start())

@@ -20,12 +20,10 @@ from tests.support.ranks import until
 
 
 def is_held_back(log, step):
-    """Whether the dispatcher, after two more rounds, has still not taken this step's window."""
-    clock = log._runtime._background.dispatcher.clock
-    for _ in range(2):
-        log._runtime.intake.wake()
-        until(lambda before=clock.now: clock.now > before)
-    return log._runtime.recorder.training[0].heading.id.step == step
+    """Whether a later text has reached the disk, and this step's row has not."""
+    log.text("after the row", "")
+    until(lambda: distlog.read(log.directory).events)
+    return not any(row.step == step for row in distlog.read(log.directory).rows)
 
 
 def record_every_kind(log, device="cpu"):
@@ -175,7 +173,7 @@ def test_close_keeps_its_deadline_when_the_device_never_finishes(tmp_path, fake_
         log.scalar("loss", torch.tensor(1.0))
         log.step()
     assert fake_device.waits == 0
-    assert "1 window(s) that the device had not finished" in capsys.readouterr().err
+    assert "from step 1 on that the device had not finished" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("every", [50, 100])
@@ -190,7 +188,7 @@ def test_a_kernel_that_never_ends_costs_only_what_is_behind_it(tmp_path, fake_de
         fake_device.stream.run()
     row = distlog.read(tmp_path).rows[0].values
     assert (row["loss"], row["n"], row["lr"], row["total/samples"]) == (25, 98_000, 0.5, 100)
-    assert "rate/samples" not in row
+    assert row["rate/samples"] == 2  # over the steps that it finished
     [alert] = alerts(tmp_path)
     assert (alert.kind, alert.step) == ("device", 50)
 

@@ -104,7 +104,9 @@ def test_any_split_over_ranks_and_windows_merges_to_the_same_result(samples):
 )
 def test_waiting_for_another_ranks_phase_is_not_step_time(paused, seconds, expected):
     def report(rank, paused, seconds):
-        return Report(rank, 2, timed_steps=2, seconds=seconds, paused=paused, amounts={"tokens": 12})
+        return Report(
+            rank, 2, timed_steps=2, seconds=seconds, paused=paused, amounts={"tokens": 12}
+        )
 
     values = merged(*map(report, range(3), paused, seconds))
     assert values.keys() == {"time/step", "time/step_max", "time/step_max_rank", "rate/tokens"}
@@ -183,7 +185,11 @@ def test_a_rank_alive_inside_the_phase_is_waited_for_and_one_outside_is_not_late
     assert (job.ready(530), job.points.newly_late) == ([(4, {"n": 1}, {1})], [(4, [1])])
     job.point(2, 4, 540)  # it entered after all, so the row is written again
     assert (job.ready(540), job.latest[0].for_sinks) == ([(4, {"n": 2}, {1})], False)
-    assert (len(job.ready(543)), job.latest[0].for_disk, job.latest[0].for_sinks) == (1, False, True)
+    assert (len(job.ready(543)), job.latest[0].for_disk, job.latest[0].for_sinks) == (
+        1,
+        False,
+        True,
+    )
     job.at(1, 5, 544)
     assert job.ready(544) == [(4, {"n": 2}, set())]
 

@@ -5,8 +5,8 @@ from distlog.logger.health.stalls import StallWatch, Whereabouts
 from distlog.logger.health.stragglers import StragglerWatch
 from distlog.logger.send.mailbox import Position
 from distlog.logger.send.partial import Heading, Partial, Report
-from distlog.logger.write.copies import Copies
 from distlog.logger.write import rows
+from distlog.logger.write.copies import Copies
 from distlog.logger.write.roster import Roster
 from distlog.sinks import Alert
 

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import distlog
 from distlog.job.device import streams
-from distlog.logger.send import gauges
 from distlog.logger.health.probes.system import SystemSampler
+from distlog.logger.send import gauges
 from tests.support.fake_device import FakeDevice
 from tests.support.logs import alerts, quiet, written
 from tests.support.ranks import Job, on_ranks, until

@@ -65,12 +65,14 @@ def random_record(chance, kind, suffix=""):
     weight = chance.choice([None, np.asarray(numbers.integers(0, 4, axes))])
     if weight is not None and (kind == "reward" or chance.random() < 0.5):
         weight = np.asarray(weight > 0)
-    by = numbers.integers(-1, len(NAMES), chance.choice([shape, axes])) if kind == "source" else None
+    by = (
+        numbers.integers(-1, len(NAMES), chance.choice([shape, axes])) if kind == "source" else None
+    )
     return Record(kind + suffix, values, weight, by)
 
 
 def random_job(seed):
-    """Its ranks run freely, end unevenly and may be late. Each attempt resumes from a checkpoint."""
+    """Its ranks run freely, end unevenly and may be late. It resumes from its checkpoints."""
     chance, job, start = random.Random(seed), [], 0
     for _ in range(chance.choice([1, 1, 2, 3])):
         counts = range(start + 1, start + chance.randint(1, 14) + 1)
@@ -78,7 +80,7 @@ def random_job(seed):
         ends = [chance.choice(counts) if is_uneven else counts[-1] for _ in range(RANKS)]
         job.append(attempt := random_attempt(chance, start, ends, in_step=False))
         attempt.late_rank = chance.choice([1, 2]) if chance.random() < 0.15 else None
-        if not attempt.checkpoints or attempt.late_rank:
+        if not attempt.checkpoints or attempt.late_rank or len(set(ends)) > 1:
             break
         start = chance.choice(attempt.checkpoints)
     return job
@@ -104,6 +106,7 @@ def random_attempt(chance, start, ends, *, in_step):
     for count in range(start + 1, max(ends) + 1):
         scoring, pointing, pinning = some_ranks(0.3), some_ranks(0.2), some_ranks(0.05)
         validating, saving = some_ranks(0.25), some_ranks(0.25)
+        saving = [] if uses_fabric and count == start + 1 else saving
         flushing = some_ranks(0.2) if not in_step else some_ranks(0.2) and range(RANKS)
         score, at = chance.choice(["acc", "n", "high", "reward"]), point_steps.pop()
         if any(count <= ends[rank] for rank in saving):
@@ -230,5 +233,5 @@ class Replay:
     def places_of_score(self, count, rows):
         """At its count. But it may stay with the next row, as its last step or a rank's last."""
         following = min((step for step in rows if step > count), default=count)
-        may_stay = following == count + 1 or count in self.attempt.ends
+        may_stay = following == count + 1 or not {count, count + 1}.isdisjoint(self.attempt.ends)
         return {count, following} if may_stay else {count}

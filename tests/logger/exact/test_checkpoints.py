@@ -301,7 +301,7 @@ def come_back(rank, directory):
         if rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
         run_to(log, 30, in_step=False)
-        dist.barrier()
+        until(lambda: 30 in written(directory, "total/tokens"))
     return rows_of(memory)
 
 

@@ -122,7 +122,12 @@ def test_the_first_step_gives_no_time_and_no_rate(tmp_path, monkeypatch):
                         take(2)
         run = distlog.read(tmp_path / str(every))
         assert run.series("rate/tokens") == expected
-        for key, value in {"time/step": 2, "time/data": 1, "time/forward": 1, "rate/mfu": 0.5}.items():
+        for key, value in {
+            "time/step": 2,
+            "time/data": 1,
+            "time/forward": 1,
+            "rate/mfu": 0.5,
+        }.items():
             assert run.series(key) == dict.fromkeys(expected, value)
         assert len(run.series("time/load")) == 1
 

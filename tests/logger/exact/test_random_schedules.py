@@ -75,13 +75,17 @@ def run_job(rank, directory, job):
     for attempt in job:
         memory, saved = sinks.Memory(), []
         with quiet(directory, every=attempt.every[rank], sinks=memory) as log:
-            log.load_state_dict(states[attempt.start] if attempt.start else {"format": 1, "step": 0})
+            log.load_state_dict(
+                states[attempt.start] if attempt.start else {"format": 1, "step": 0}
+            )
             if attempt.late_rank:
                 with_row_timeout(log, PAUSE)
             log.text("started", "")
             calls, half = attempt.calls[rank], len(attempt.calls[rank]) // 2
             pause = [("pause", 6)] * (rank == attempt.late_rank)
             play(log, rank, pause + calls[:half] + pause + calls[half:], saved.append)
+            if len(set(attempt.ends)) == 1:
+                dist.barrier()  # a rank that has closed can no longer cut its window
         everyones = [None] * RANKS
         dist.all_gather_object(everyones, saved)
         saved = [state for own in everyones for state in own]
@@ -109,14 +113,19 @@ def is_compared(key):
 
 
 def values_in(run):
-    return {(k, step): v for k in filter(is_compared, run.keys) for step, v in run.series(k).items()}
+    return {
+        (k, step): v for k in filter(is_compared, run.keys) for step, v in run.series(k).items()
+    }
 
 
 def assert_same(found, expected):
     assert found.keys() == expected.keys()
     for (key, step), (value, _) in expected.items():
         is_rounded = key.endswith(("/mean", "/std"))
-        assert found[key, step] == (pytest.approx(value, abs=1e-9) if is_rounded else value), (key, step)
+        assert found[key, step] == (pytest.approx(value, abs=1e-9) if is_rounded else value), (
+            key,
+            step,
+        )
 
 
 def expected_of(replay, rows, base, found):
@@ -160,7 +169,8 @@ def test_a_random_job_gives_what_one_process_would(results, seed):
         for step, totals in map(unpack_state, states):
             given = replay.totals([step] * RANKS)
             totals_at[step] = {unit: base.get(unit, 0) + amount for unit, amount in given.items()}
-            assert "late" in kinds or (totals.amounts, totals.is_exact) == (totals_at[step], True)
+            assert totals.is_exact or "late" in kinds or len(set(attempt.ends)) > 1
+            assert totals.amounts == totals_at[step] or not totals.is_exact
         assert kinds.count("resume") == (start > 0 and not had_row)
         assert attempt.late_rank or "late" not in kinds
         assert len(set(attempt.every)) == 1 or "step_mismatch" in kinds

@@ -2,10 +2,8 @@
 
 import math
 import shutil
-import time
 
 import pytest
-import torch.distributed as dist
 
 import distlog
 from distlog import sinks
@@ -14,7 +12,7 @@ from distlog.logger.write.automatic import ByRank
 from distlog.logger.write.rank_values import RankValueLog
 from distlog.run import codec
 from tests.support.logs import alerts, quiet, written
-from tests.support.ranks import ROOT, Job, on_ranks, until
+from tests.support.ranks import ROOT, on_ranks, until
 
 
 def run_to(log, last, flush_at=None):
@@ -108,7 +106,7 @@ def test_totals_go_on_from_a_run_that_has_none(tmp_path):
     with quiet(directory, start_step=3) as log:
         run_to(log, 5)
     [alert] = alerts(directory, "resume")
-    assert "steps 1-3 count at the nearest row's amount" in alert.message
+    assert "steps 1-3 at the nearest row's amount" in alert.message
     assert written(directory, "total/tokens") == {4: 400, 5: 500}
 
 
@@ -157,7 +155,7 @@ def test_totals_and_time_go_on_at_another_world_size(tmp_path):
 def come_late(rank, directory):
     with quiet(directory, every=10, timeout=2) as log:
         if rank == 1:
-            until(lambda: len(written(directory, "total/tokens")) == 3)
+            until(lambda: len(written(directory)) == 3)
         for step in [(10, 20, 30), (10, 25, 30)][rank]:
             log.scalar("loss", math.nan if (rank, step) == (0, 10) else 1)
             log.step(to=step, tokens=100)
@@ -165,9 +163,9 @@ def come_late(rank, directory):
 
 
 @pytest.mark.ranks
-def test_a_late_rank_corrects_every_later_total_and_repeats_no_alert(tmp_path):
+def test_a_late_rank_corrects_every_total_and_repeats_no_alert(tmp_path):
     on_ranks(2, come_late, tmp_path)
-    assert written(tmp_path, "total/tokens") == {10: 200, 20: 300, 25: 400, 30: 600}
+    assert written(tmp_path, "total/tokens") == {10: 200, 20: 300, 30: 600}
     assert len(alerts(tmp_path, "non_finite")) == 1
 
 

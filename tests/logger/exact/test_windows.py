@@ -199,7 +199,7 @@ def results(tmp_path_factory):
         ("uneven_and_a_final_score", "score", {3: 0.5}),
         ("one_rank_flushes", "n", {10: 20, 20: 20}),
         ("one_rank_flushes", "total/tokens", {10: 20, 20: 40}),
-        ("one_rank_flushes_at_a_row", "score", {20: 0.5}),
+        ("one_rank_flushes_at_a_row", "score", {10: 0.5}),
         ("a_score_after_the_last_checkpoint", "n", {10: 20, 15: 10}),
         ("a_score_after_the_last_checkpoint", "score", {15: 0.5}),
         ("a_thread_evaluates", "val/loss", {0: 100}),

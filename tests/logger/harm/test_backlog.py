@@ -87,6 +87,10 @@ def test_a_disk_that_is_still_full_at_the_end_is_named_on_it(tmp_path, monkeypat
         monkeypatch.setattr(manifest, "save", full)
         train(log, 5)
     run = distlog.read(tmp_path)
-    assert (run.status, run.config["status"], list(written(tmp_path))) == ("finished", "running", [1, 2])
+    assert (run.status, run.config["status"], list(written(tmp_path))) == (
+        "finished",
+        "running",
+        [1, 2],
+    )
     assert run.attempts[0]["unwritten"] >= 5 and alerts(tmp_path, "unwritten")
     assert "record(s) for the run directory" in capfd.readouterr().err

@@ -1,49 +1,15 @@
 """A KeyboardInterrupt, or another thread's turn, between any two lines of a recording call."""
 
 import itertools
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
 
 import distlog
+from tests.support.interrupts import happens_at, interrupted_at
 from tests.support.logs import quicken, quiet
 from tests.support.ranks import on_ranks
-
-PACKAGE = str(Path(distlog.__file__).parent)
-
-
-def happens_at(line, event, call, *args):
-    """Run `event` before that line of the call. False if the call has fewer lines."""
-    lines = itertools.count()
-
-    def trace(frame, kind, arg):
-        code = frame.f_code
-        if not code.co_filename.startswith(PACKAGE) or code.co_name == "__del__":
-            return None  # Python drops whatever a finalizer raises
-        if kind == "line" and next(lines) == line:
-            event()
-        return trace
-
-    sys.settrace(trace)
-    try:
-        call(*args)
-    finally:
-        sys.settrace(None)
-    return next(lines) > line
-
-
-def interrupted_at(line, call, *args):
-    def interrupt():
-        raise KeyboardInterrupt
-
-    try:
-        assert not happens_at(line, interrupt, call, *args), "the interrupt was swallowed"
-    except KeyboardInterrupt:
-        return True
-    return False
 
 
 def phase(log):
@@ -139,6 +105,9 @@ def switch_threads(rank, root):
 def test_another_thread_may_run_between_any_two_lines(tmp_path):
     for name, (lines, run) in on_ranks(1, switch_threads, tmp_path)[0].items():
         assert lines > 10 and run.alerts == [], name
-        assert (sum(run.series("calls").values()), run.series("others")) == (2 * lines + 2, {0: lines})
+        assert (sum(run.series("calls").values()), run.series("others")) == (
+            2 * lines + 2,
+            {0: lines},
+        )
         tokens = (lines + 1) * (7 if "step" in name else 2)
         assert run.series("total/tokens")[20 * lines + 20] == tokens, name

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from distlog.logger.health.stalls import Whereabouts
 from distlog.logger.send import mailbox, messages
-from distlog.logger.write.inbox import Inbox
-from distlog.logger.write.copies import Copies
 from distlog.logger.send.link import Connections, RunningClock
 from distlog.logger.send.mailbox import Box, Position, Welcome
 from distlog.logger.send.partial import Heading, Kind, Origin, Partial, Report, Start, Totals
 from distlog.logger.write import rows
+from distlog.logger.write.copies import Copies
+from distlog.logger.write.inbox import Inbox
 from distlog.media.draft import Encoded, Files
 from distlog.primitives.stats.accumulator import Accumulator
 from distlog.sinks import Text
@@ -29,7 +29,9 @@ ITEMS = [
     Start(5, Origin.GIVEN, Totals({"flops": str(2**70)})),
     Text(1, "k", "lone \ud800", 2.0),
 ]
-BOX = Box(b"12345678", mailbox.CURRENT, Position(3, 2, (1,), ((1, "val"),), 9), 4, mailbox.framed(b"abc"))
+BOX = Box(
+    b"12345678", mailbox.CURRENT, Position(3, 2, (1,), ((1, "val"),), 9), 4, mailbox.framed(b"abc")
+)
 
 
 def window():
@@ -96,7 +98,9 @@ def test_nothing_is_confirmed_that_the_writer_will_not_read():
             return store.multi_get(keys)
 
     connections = Connections(Slow, lambda: None)
-    inbox = Inbox([0, 1], Welcome("", "", (1, False, False)), connections, RunningClock(), lambda: None)
+    inbox = Inbox(
+        [0, 1], Welcome("", "", (1, False, False)), connections, RunningClock(), lambda: None
+    )
     inbox.link.start()
     until(is_reading.is_set)
     inbox.close(0)
