@@ -28,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 Options(given.keys, given.group_by, given.sort, given.json, given.follow),
             )
         elif given.command == "report":
-            report(given.runs, given.out, given.media_mb)
+            choices = {"follow": given.follow, "group_by": given.group_by, "keys": given.keys}
+            report(given.runs, given.out, given.media_mb, **choices)
         else:
             export(given.run, given.to, given.out)
         sys.stdout.flush()

@@ -10,15 +10,20 @@ from numpy.typing import NDArray
 
 class Blocks:
     def __init__(self) -> None:
-        self.elements: list[str] = []
+        self._numbers: dict[str, int] = {}  # by their JSON, so that equal blocks are stored once
+        self.size = 0  # in bytes
 
     def add(self, data: object) -> int:
         """The number by which the page's `block()` finds it. Arrays in it become typed arrays."""
         text = json.dumps(data, allow_nan=False, separators=(",", ":"), default=_pack)
         text = text.replace("<", "\\u003c")  # or a user's text could end the element
-        number = len(self.elements)
-        self.elements.append(f'<script type="application/json" id="b{number}">{text}</script>\n')
-        return number
+        if text not in self._numbers:
+            self._numbers[text] = len(self._numbers)
+            self.size += len(text)
+        return self._numbers[text]
+
+    def html(self) -> str:
+        return "".join(f'<script type="application/json">{one}</script>\n' for one in self._numbers)
 
 
 def _pack(array: NDArray[Any]) -> dict[str, str]:
@@ -30,9 +35,12 @@ def _pack(array: NDArray[Any]) -> dict[str, str]:
 
 
 def compact(values: NDArray[np.float64]) -> NDArray[np.floating[Any]]:
-    """As float32, unless a chart would show the difference."""
-    small, is_finite = values.astype(np.float32), np.isfinite(values)
-    errors, finite = abs(small - values)[is_finite], values[is_finite]
-    if len(finite) and (errors <= np.minimum(1e-6 * abs(finite), 1e-4 * np.ptp(finite))).all():
-        return small
+    """As float32, unless a chart would show the difference. Large numbers show every digit."""
+    finite = values[np.isfinite(values)]
+    errors = abs(finite.astype(np.float32) - finite)
+    if (
+        len(finite)
+        and (errors <= np.minimum(1e-7 * abs(finite), min(1e-4 * np.ptp(finite), 0.01))).all()
+    ):
+        return values.astype(np.float32)
     return values

@@ -1,5 +1,7 @@
-"""Histograms over steps: bands of quantiles, and the shape at some of the steps."""
+"""Distributions over steps: the run's own quantiles, and the histogram at some of the steps."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -8,71 +10,123 @@ import numpy as np
 
 from distlog.run.keys import natural_key
 from distlog.run.reading.columns import Floats
-from distlog.run.reading.run import Run
+from distlog.run.reading.history import History
+from distlog.run.reading.run import Run, history_of
 from distlog.run.records import Histogram
 from distlog.view.report.blocks import Blocks, compact
 from distlog.view.report.thinning import edges, evenly
 
-_QUANTILES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
-_ALL_SHAPES, _FEWEST_SHAPES, _MOST_SHAPES = 5_000, 5, 100
-_BINS, _BANDS_PER_SHAPE = 64, 5
+_ALL_SHAPES = 5_000
+_FEWEST_SHAPES = 5
+_MOST_SHAPES = 100
+_STEPS_PER_SHAPE = 5
+_MOST_BINS = 128
+_QUANTILE = re.compile(r"(.+)/p([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)")
 
 
 def distributions(runs: Sequence[Run], blocks: Blocks) -> list[dict[str, Any]]:
     found: defaultdict[str, list[dict[int, Histogram]]] = defaultdict(lambda: [{} for _ in runs])
     for place, run in enumerate(runs):
         for event in run.events:
-            if isinstance(event, Histogram) and _can_be_drawn(event):
+            if isinstance(event, Histogram) and _is_sound(event):
                 found[event.key][place][event.step] = event
     shapes = min(max(_ALL_SHAPES // max(len(found) * len(runs), 1), _FEWEST_SHAPES), _MOST_SHAPES)
+    histories = [history_of(run) for run in runs]
+    quantiles = [_quantile_keys(history) for history in histories]
     charts = []
     for key in sorted(found, key=natural_key):
-        each = [_over_steps([*one.values()], shapes) if one else None for one in found[key]]
-        charts.append({"key": key, "block": blocks.add(each)})
+        each = [
+            _over_steps([*by_step.values()], history, own[key], shapes) if by_step else None
+            for by_step, history, own in zip(found[key], histories, quantiles, strict=True)
+        ]
+        having = [place for place, one in enumerate(each) if one]
+        charts.append({"key": key, "runs": having, "block": blocks.add(each)})
     return charts
 
 
-def _can_be_drawn(one: Histogram) -> bool:
-    is_counted = min(one.counts) >= 0 and 0 < sum(one.counts) < 2**63
-    return is_counted and bool(np.isfinite(one.edges).all())
+def _is_sound(one: Histogram) -> bool:
+    is_counted = min(one.counts, default=0) >= 0 and sum(one.counts) < 2**63
+    return is_counted and (not any(one.counts) or bool(np.isfinite(one.edges).all()))
 
 
-def _shares_below(histogram: Histogram) -> tuple[Floats, Floats]:
-    """The edges, without empty bins at the ends, and the share of the values below each."""
-    filled = np.flatnonzero(histogram.counts)
-    counts = np.array(histogram.counts[filled[0] : filled[-1] + 1], float)
-    bounds = np.array(histogram.edges[filled[0] : filled[-1] + 2], float)
-    return bounds, np.append(0, counts.cumsum()) / counts.sum()
+def _quantile_keys(history: History) -> defaultdict[str, list[str]]:
+    """Such as {"reward": ["reward/p50", "reward/p90"]}, lowest first."""
+    found = defaultdict(list)
+    matches = filter(None, map(_QUANTILE.fullmatch, history.keys))
+    for match in sorted(matches, key=lambda match: float(match[2])):
+        found[match[1]].append(match[0])
+    return found
 
 
-def _over_steps(histograms: list[Histogram], shapes: int) -> dict[str, Any]:
-    ends = edges(len(histograms), shapes * _BANDS_PER_SHAPE)
-    spans = np.array([_shares_below(one)[0][[0, -1]] for one in histograms])
-    drawn = [histograms[place] for place in ends[1:] - 1]
-    bands = np.array([np.interp(_QUANTILES, *_shares_below(one)[::-1]) for one in drawn])
+def _over_steps(
+    histograms: list[Histogram], history: History, quantile_keys: list[str], shapes: int
+) -> dict[str, Any]:
+    """Without quantiles, as from `log.histogram`, two edges that enclose the bulk stand in."""
+    key = histograms[0].key
+    bounds = edges(len(histograms), shapes * _STEPS_PER_SHAPE)
+    steps = np.array([one.step for one in histograms])
+    lowest, highest = np.array([_enclosing(one, 1) for one in histograms]).T
+    drawn = bounds[1:] - 1
+    if quantile_keys:
+        lowest = np.fmax(lowest, history.series(f"{key}/min").at(steps))
+        highest = np.fmin(highest, history.series(f"{key}/max").at(steps))
+        inner = {
+            one.removeprefix(f"{key}/"): history.series(one).at(steps[drawn])
+            for one in quantile_keys
+        }
+    else:
+        low, high = np.array([_enclosing(histograms[place], 0.9) for place in drawn]).T
+        inner = {"90% from": low, "90% up to": high}
+    odd = [one for one in histograms if one.non_finite]
     return {
-        "steps": np.array([one.step for one in drawn]),
-        "bands": [compact(band) for band in bands.T],
-        "lowest": compact(np.minimum.reduceat(spans[:, 0], ends[:-1])),
-        "highest": compact(np.maximum.reduceat(spans[:, 1], ends[:-1])),
+        "steps": steps[drawn],
+        "lowest": compact(np.fmin.reduceat(lowest, bounds[:-1])),
+        "highest": compact(np.fmax.reduceat(highest, bounds[:-1])),
+        "inner": [(name, compact(values)) for name, values in inner.items()],
+        "hasQuantiles": bool(quantile_keys),
+        "odd": [_odd(odd[place]) for place in evenly(len(odd), shapes)],
         "shapes": [_shape(histograms[place]) for place in evenly(len(histograms), shapes)],
     }
 
 
+def _odd(histogram: Histogram) -> tuple[int, str]:
+    total = sum(histogram.counts) + histogram.non_finite
+    return histogram.step, f"{histogram.non_finite:,} of {total:,} values are not finite"
+
+
+def _enclosing(histogram: Histogram, share: float) -> tuple[float, float]:
+    """The edges of the bins that hold at least this share of the values, about the middle."""
+    if not any(histogram.counts):
+        return np.nan, np.nan
+    below = np.cumsum(histogram.counts)
+    tail = int(below[-1] * (1 - share) / 2)
+    first, last = np.searchsorted(below, [tail + 1, below[-1] - tail]).tolist()
+    return histogram.edges[first], histogram.edges[last + 1]
+
+
 def _shape(histogram: Histogram) -> dict[str, Any]:
-    """In equal bins, so that a bar's height means the same everywhere."""
-    bounds, below = _shares_below(histogram)
-    # A distribution's edges are a little uneven. Binning those again would smear whole numbers.
-    even, width = np.linspace(bounds[0], bounds[-1], len(bounds), retstep=True)
-    is_even = np.allclose(bounds, even, rtol=0, atol=width / 2)
-    if len(bounds) > 2 * _BINS or not is_even:
-        bins = min(round(2 * sum(histogram.counts) ** 0.5), _BINS)  # more would show only noise
-        even = np.linspace(bounds[0], bounds[-1], bins + 1)
-        bounds, below = even, np.append(0, np.interp(even[1:], bounds, below))
-    return {
+    """The bins as they were logged. Sharing them out among other bins would invent peaks."""
+    shape: dict[str, Any] = {
         "step": histogram.step,
         "count": sum(histogram.counts),
         "nonFinite": histogram.non_finite,
-        "span": bounds[[0, -1]],
-        "shares": np.diff(below).astype(np.float32),
     }
+    if not any(histogram.counts):
+        return shape
+    filled = np.flatnonzero(histogram.counts)
+    counts = np.array(histogram.counts[: filled[-1] + 1])
+    starts = np.arange(filled[0], len(counts), math.ceil((len(counts) - filled[0]) / _MOST_BINS))
+    bounds = np.array(histogram.edges, float)[np.append(starts, len(counts))]
+    return shape | {
+        "edges": compact(bounds),
+        "counts": np.add.reduceat(counts, starts),
+        "bulk": _bulk(histogram, bounds),
+    }
+
+
+def _bulk(histogram: Histogram, bounds: Floats) -> list[int]:
+    """The first and last edge to show. A few outliers must not squeeze the rest into a corner."""
+    low, high = _enclosing(histogram, 0.96)
+    reach = 1.5 * (high - low)
+    near = np.flatnonzero((low - reach <= bounds) & (bounds <= high + reach))
+    return [near.item(0), near.item(-1)] if reach and len(near) > 1 else [0, len(bounds) - 1]

@@ -1,85 +1,183 @@
-"""Values by rank and step, pooled so that one slow rank in thousands still has a visible row."""
+"""Values by rank and step, pooled so that one slow rank in thousands still has a visible row.
+
+A map only shows. The ranks that it names are those of the run's findings.
+"""
 
 import contextlib
 import math
-from array import array
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distlog.run.keys import is_automatic, natural_key
-from distlog.run.reading.columns import Floats, Ints, Mask
-from distlog.run.reading.history import History
-from distlog.sinks.formatting import is_timing
+from distlog.run.keys import STEP_TIME, is_automatic, is_timing, leader, natural_key
+from distlog.run.manifest import Attempt
+from distlog.run.reading.columns import Floats, Ints
+from distlog.run.reading.files import Lines, parse_rank_row
+from distlog.view.findings import Findings, Nan, stage
 from distlog.view.report.blocks import Blocks
 from distlog.view.report.thinning import edges, finite_median
+from distlog.view.several import short_names
 
-_MOST_ROWS, _FEWEST_COLUMNS, _MOST_COLUMNS, _ALL_CELLS = 64, 40, 200, 1_000_000
+_MOST_RANKS = 2**20  # a damaged run.json may claim any number
+_MOST_ROWS = 64
+_FEWEST_COLUMNS = 40
+_MOST_COLUMNS = 200
+_ALL_CELLS = 1_000_000
 _NOTABLE = 0.1  # of the step time, or of another key's own size; less stays pale
 
 
-class _Values:
-    """One key's lines, end to end in one array."""
+class _Line(NamedTuple):
+    """One key at one step. A value is NaN where its rank has none, and infinite if not finite."""
 
-    def __init__(self) -> None:
-        self.flat = array("d")
-        self.lines: dict[int, tuple[int, Ints]] = {}  # by step: its start in `flat`, and its ranks
-
-    def add(self, step: int, ranks: Ints, values: list[Any]) -> None:
-        if None in values or math.isnan(sum(values)):  # here NaN is absent, and infinite is worst
-            values = [math.nan if v is None else math.inf if math.isnan(v) else v for v in values]
-        new = array("d", values)
-        self.lines[step] = len(self.flat), ranks
-        self.flat.extend(new)
-
-    def pooled(self, ranks: Ints, most: int, *, highest: bool) -> tuple[Ints, Floats]:
-        """The steps that end at most `most` columns, and each rank's mean or highest in them."""
-        steps, flat = np.array(sorted(self.lines)), np.frombuffer(self.flat)
-        bounds = edges(len(steps), most)
-        grid = np.full((len(bounds) - 1, len(ranks)), np.nan)
-        for column, part in zip(grid, np.split(steps, bounds[1:-1]), strict=True):
-            lines = [self.lines[step] for step in part.tolist()]
-            places = np.searchsorted(ranks, np.concatenate([own for _, own in lines]))
-            values = np.concatenate([flat[start : start + len(own)] for start, own in lines])
-            places, values = places[~np.isnan(values)], values[~np.isnan(values)]
-            values[np.isinf(values)] = np.inf
-            if highest:
-                np.fmax.at(column, places, values)
-            else:
-                sums = np.bincount(places, values, len(ranks))
-                column[:] = sums / np.bincount(places, None, len(ranks))
-        return steps[bounds[1:] - 1], grid
+    step: int
+    attempt: int
+    ranks: Ints
+    values: Floats
 
 
-def heat_maps(history: History, runs: int, blocks: Blocks) -> list[dict[str, Any]]:
-    """Maps with a rank that stands out come first. `runs` share the page's room for cells."""
-    by_key: defaultdict[str, _Values] = defaultdict(_Values)
-    rank_lists: dict[tuple[int, ...], Ints] = {}
-    for row in history.rank_rows(lambda key: True):
-        if (listed := tuple(row.ranks)) not in rank_lists:
-            rank_lists[listed] = np.array(listed, np.int64)
-        for key, values in row.values.items():
-            with contextlib.suppress(OverflowError):  # an integer past float64's range
-                by_key[key].add(row.step, rank_lists[listed], values)
-    ranks = np.array(sorted({rank for listed in rank_lists for rank in listed}), np.int64)
-    if len(ranks) < 2:
-        return []
-    room = _ALL_CELLS // (runs * max(len(by_key), 1) * min(len(ranks), _MOST_ROWS))
+class RankValues:
+    """A run's ranks.jsonl, which is read only where it has grown."""
+
+    def __init__(self, directory: Path) -> None:
+        self._file = Lines(directory, "ranks.jsonl")
+        self._by_key: defaultdict[str, list[_Line]] = defaultdict(list)
+        self._ranks: dict[tuple[int, ...], Ints] = {}  # which most lines share
+
+    def is_stale(self) -> bool:
+        return self._file.has_shrunk()
+
+    def read_on(self) -> dict[str, list[_Line]]:
+        for row in self._file.read(lambda fields: parse_rank_row(fields, lambda key: True)):
+            if (listed := tuple(row.ranks)) not in self._ranks:
+                self._ranks[listed] = np.array(listed, np.int64)
+            for key, values in row.values.items():
+                with contextlib.suppress(OverflowError):  # an integer past float64's range
+                    floats = np.array(values, float)
+                    for place in np.flatnonzero(~np.isfinite(floats)):
+                        floats[place] = math.nan if values[place] is None else math.inf
+                    self._by_key[key].append(_Line(*row[:2], self._ranks[listed], floats))
+        return self._by_key
+
+
+class _Grid(NamedTuple):
+    """Each rank's value in each column, with the last step and the attempt of each column."""
+
+    steps: Ints
+    attempts: Ints
+    ranks: Ints
+    values: Floats
+
+
+def heat_maps(
+    found: Findings, by_key: dict[str, list[_Line]], runs: int, blocks: Blocks
+) -> list[dict[str, Any]]:
+    """Maps with a finding come first. `runs` share the page's room for cells."""
+    history = found.history
+    size = max(attempt.world_size for attempt in history.attempts)
+    room = _ALL_CELLS // max(runs * len(by_key) * min(size, _MOST_ROWS), 1)
     columns = min(max(room, _FEWEST_COLUMNS), _MOST_COLUMNS)
-    step_time = _typical(history.series("time/step").floats())
     maps = []
-    for key in sorted((key for key in by_key if by_key[key].lines), key=natural_key):
-        steps, grid = by_key[key].pooled(ranks, columns, highest=key.endswith("_max"))
-        if (~np.isnan(grid)).any(0).sum() > 1:
-            # In a phase, one rank often has a little more to do. Less than a step is not notable.
-            in_steps = (
-                1 if key.startswith("time/") else 1 / _NOTABLE if key.endswith("/time/total") else 0
-            )
-            size = max(_typical(grid), in_steps * step_time)
-            maps.append(_heat_map(history, key, steps, ranks, grid, _NOTABLE * size, blocks))
-    maps.sort(key=lambda one: (not one["standsOut"], not one["isTime"], is_automatic(one["key"])))
-    return maps
+    for key in sorted(by_key, key=natural_key):
+        numbers = {line.attempt for line in by_key[key]}
+        limits = {number: history.limit(number, key) for number in numbers}
+        lines = {line.step: line for line in by_key[key] if line.step <= limits[line.attempt]}
+        if any(len(line.ranks) > 1 for line in lines.values()):
+            ordered = [lines[step] for step in sorted(lines)]
+            grid = _pooled(ordered, columns, highest=key.endswith("_max"))
+            if len(grid.ranks) > 1:
+                maps.append(_heat_map(found, key, grid, blocks))
+
+    def importance(one: dict[str, Any]) -> tuple[bool, ...]:
+        is_nan = any(finding["isNan"] for finding in one["findings"])
+        is_own = not is_automatic(one["key"], history.keys)
+        return not is_nan, not one["findings"], not one["isTime"], not is_own
+
+    return sorted(maps, key=importance)
+
+
+def _pooled(lines: Sequence[_Line], most: int, *, highest: bool) -> _Grid:
+    """About `most` columns of each rank's mean or highest. None holds two attempts."""
+    attempts = np.array([line.attempt for line in lines])
+    bounds = np.union1d(edges(len(lines), most), np.flatnonzero(np.diff(attempts)) + 1)
+    ranks = np.unique(np.concatenate([*{id(line.ranks): line.ranks for line in lines}.values()]))
+    grid = np.full((len(bounds) - 1, len(ranks)), np.nan)
+    for column, start, end in zip(grid, bounds[:-1], bounds[1:], strict=True):
+        values = np.concatenate([line.values for line in lines[start:end]])
+        places = np.searchsorted(ranks, np.concatenate([line.ranks for line in lines[start:end]]))
+        places = places[~np.isnan(values)]
+        values = values[~np.isnan(values)]
+        if highest:
+            np.fmax.at(column, places, values)
+        else:
+            sums = np.bincount(places, values, len(ranks))
+            column[:] = sums / np.bincount(places, None, len(ranks))
+    is_present = ~np.isnan(grid).all(0)  # a host's figures come from one of its ranks
+    steps = np.array([lines[end - 1].step for end in bounds[1:]])
+    return _Grid(steps, attempts[bounds[:-1]], ranks[is_present], grid[:, is_present])
+
+
+def _heat_map(found: Findings, key: str, grid: _Grid, blocks: Blocks) -> dict[str, Any]:
+    keys = found.history.keys
+    sign = -1 if f"{key}_min_rank" in keys else 1  # a low clock is the bad one
+    medians = _medians(found.history.attempts, grid, sign)
+    badness = np.where(np.isinf(grid.values), np.inf, sign * (grid.values - medians))
+    bounds = edges(len(grid.ranks), _MOST_ROWS)
+    parts = np.split(np.where(np.isnan(badness), -np.inf, badness), bounds[1:-1], axis=1)
+    worst = np.stack([part.argmax(1) for part in parts], 1) + bounds[:-1]
+    has_stages = not np.array_equal(medians, medians[:, [0] * len(grid.ranks)], equal_nan=True)
+    shown_medians = np.take_along_axis(medians, worst, 1).T if has_stages else medians[:, 0]
+    steps = grid.steps
+    before = steps[0] - (steps[1] - steps[0] if len(steps) > 1 else 1)
+    cells = {
+        "edges": np.append(max(before, min(steps[0] - 1, 0)), steps),
+        "attempts": grid.attempts,
+        "rows": grid.ranks[bounds[:-1]],
+        "values": np.take_along_axis(grid.values, worst, 1).T.astype(np.float32),
+        "ranks": grid.ranks[worst].T,
+        "medians": shown_medians.astype(np.float32),
+    }
+    return {
+        "key": key,
+        "isTime": is_timing(key, keys),
+        "sign": sign,
+        "scale": _scale(found, key, grid, badness),
+        "pooled": int(np.diff(bounds).max()),
+        "hasStages": has_stages,
+        "findings": _findings(found, key),
+        "block": blocks.add(cells),
+    }
+
+
+def _medians(attempts: Sequence[Attempt], grid: _Grid, sign: int) -> Floats:
+    """For each cell, the median of the finite values in its column and its pipeline stage."""
+    signed = np.where(np.isinf(grid.values), np.nan, sign * grid.values)
+    medians = finite_median(signed)[:, None].repeat(len(grid.ranks), 1)
+    for attempt in (attempt for attempt in attempts if attempt.mesh):
+        stages = defaultdict(list)
+        for place, rank in enumerate(grid.ranks.tolist()):
+            stages[stage(attempt, rank)].append(place)
+        for places in stages.values():
+            cells = np.ix_(grid.attempts == attempt.attempt, places)
+            medians[cells] = finite_median(signed[cells])[:, None]
+    return sign * medians
+
+
+def _scale(found: Findings, key: str, grid: _Grid, badness: Floats) -> float:
+    """The difference that gets the full colour. Noise stays pale, and one hiccup pales no rank."""
+    size = _typical(grid.values)
+    if is_timing(key, found.history.keys):
+        # In a phase, one rank often has a little more to do. Less than a step is not notable.
+        steps = 1 / _NOTABLE if key.endswith("/time/total") else key.startswith("time/")
+        size = max(size, steps * _typical(found.history.series(STEP_TIME).floats()))
+    centred = grid.values - grid.values.mean(1, where=~np.isnan(grid.values))[:, None]
+    noise = _typical(np.diff(centred, axis=0))
+    finite = np.where(np.isfinite(badness), badness, np.nan)
+    tenths = np.split(finite, edges(len(finite), min(len(finite) // 3, 10))[1:-1])
+    lasting = np.nan_to_num([finite_median(part.T) for part in tenths])
+    return float(np.nan_to_num(max(2 * _NOTABLE * size, 8 * noise, abs(lasting).max()))) or 1
 
 
 def _typical(values: Floats) -> float:
@@ -87,66 +185,45 @@ def _typical(values: Floats) -> float:
     return float(np.median(abs(finite))) if len(finite) else 0.0
 
 
-def _heat_map(
-    history: History,
-    key: str,
-    steps: Ints,
-    ranks: Ints,
-    grid: Floats,
-    notable: float,
-    blocks: Blocks,
-) -> dict[str, Any]:
-    is_present = ~np.isnan(grid).all(0)  # a host's figures come from one of its ranks
-    ranks, grid = ranks[is_present], grid[:, is_present]
-    sign = -1 if f"{key}_min_rank" in history.keys else 1  # a low clock is the bad one
-    medians = np.nan_to_num(sign * finite_median(np.where(np.isinf(grid), np.nan, sign * grid)))
-    badness = sign * (grid - medians[:, None])
-    badness[np.isinf(grid)] = np.inf
-    bounds = edges(len(ranks), _MOST_ROWS)
-    parts = np.split(np.where(np.isnan(badness), -np.inf, badness), bounds[1:-1], axis=1)
-    worst = np.stack([part.argmax(1) for part in parts], 1) + bounds[:-1]
+def _findings(found: Findings, key: str) -> list[dict[str, Any]]:
+    nans = [
+        {
+            "isNan": True,
+            "line": nan_line(nan),
+            "ranks": nan.ranks,
+            "steps": [nan.step, nan.step],
+            "isHidden": False,
+        }
+        for nan in found.nans
+        if nan.key == leader(key, found.history.keys) and not nan.is_hidden
+    ]
+    stragglers = [
+        {
+            "isNan": False,
+            "line": one.line,
+            "ranks": one.ranks,
+            "steps": [one.first_step, min(one.last_step, found.history.limit(one.attempt))],
+            "isHidden": one.is_hidden,
+        }
+        for one in found.stragglers
+        if one.key == key
+    ]
+    return nans + stragglers
 
-    finite = np.where(np.isfinite(badness), badness, np.nan)
-    # Each rank's median over each tenth of the run, so that a hiccup does not count.
-    tenths = np.split(finite, edges(len(steps), min(len(steps) // 3, 10))[1:-1])
-    lasting = np.nan_to_num(np.stack([finite_median(part.T) for part in tenths]))
-    noise = _typical(np.diff(grid - grid.mean(1, where=~np.isnan(grid))[:, None], axis=0))
-    scale = max(2 * notable, 8 * noise, abs(lasting).max())
-    standing = _standing_out(np.isinf(grid), lasting.max(0), max(notable / 2, 4 * noise))
-    before = steps[0] - (steps[1] - steps[0] if len(steps) > 1 else 1)
-    cells = {
-        "edges": np.append(max(before, min(steps[0] - 1, 0)), steps),
-        "rows": np.append(ranks[bounds[:-1]], ranks[-1] + 1),
-        "values": np.take_along_axis(grid, worst, 1).T.astype(np.float32),
-        "ranks": ranks[worst].T,
-        "medians": medians.astype(np.float32),
-    }
+
+def nan_line(nan: Nan) -> str:
+    what = repr(nan.key) if nan.key else "a value"
+    return f"{what} was first not finite at step {nan.step:,}, on {nan.who}"
+
+
+def places(attempt: Attempt) -> dict[str, Any]:
+    """Each rank's host and coordinates."""
+    ranks = range(min(attempt.world_size, _MOST_RANKS))
+    hosts = attempt.hosts_of(ranks)
+    numbers = {host: number for number, host in enumerate(hosts)}
     return {
-        "key": key,
-        "isTime": is_timing(key),
-        "sign": sign,
-        "scale": float(np.nan_to_num(scale)) or 1,
-        "pooled": int(np.diff(bounds).max()),
-        "standsOut": standing and [int(ranks[standing[0]]), standing[1]],
-        "block": blocks.add(cells),
+        "hosts": hosts,
+        "shortHosts": short_names(hosts, 20),
+        "hostOfRank": np.array([numbers.get(attempt.host(rank) or "", -1) for rank in ranks]),
+        "coordinates": [*map(attempt.coordinates_text, ranks)] if attempt.mesh else [],
     }
-
-
-def _standing_out(is_odd: Mask, excess: Floats, least: float) -> tuple[int, float | None] | None:
-    """The place of the one rank where a NaN began, or of one far from the rest, and how far."""
-    first_odd = np.flatnonzero(is_odd[is_odd.any(1).argmax()])
-    if len(first_odd) == 1:
-        return first_odd.item(), None
-    # Among thousands of ranks, the unluckiest is far out by chance.
-    spread = _typical(excess - np.median(excess)) if len(excess) > 2 else 0
-    return (
-        (int(excess.argmax()), excess.max().item())
-        if excess.max() > max(least, 8 * spread)
-        else None
-    )
-
-
-def hosts_by_rank(history: History) -> list[str | None]:
-    """As they were in the last attempt that trained."""
-    attempt = (history.trained or history.attempts)[-1]
-    return [attempt.host(rank) for rank in range(len(attempt.host_of_rank or ()))]

@@ -1,78 +1,167 @@
-"""What the page says about a run in words."""
+"""A run's findings and results, as the page words them."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from distlog.run.manifest import Attempt
-from distlog.run.reading.history import History
-from distlog.run.reading.run import Run, history_of
 from distlog.sinks.formatting import clock, number, seconds
-from distlog.view.findings import Findings
-from distlog.view.outcome import outcome_of
-from distlog.view.several import flat_config
+from distlog.view import several
+from distlog.view.findings import Findings, Noted
+from distlog.view.headline import flat_config, result
+from distlog.view.outcome import ENDINGS, Outcome
+from distlog.view.report.heat_maps import nan_line
 
-_MOST_ALERTS, _LONGEST_TEXT = 200, 20_000
+_MOST_ALERTS = 200
+_LONGEST_TEXT = 20_000
+_MOST_HOSTS = 4
+
+Cell = tuple[float | None, str, str]  # a number to sort by, the text, and a hint
 
 
-def overview(name: str, run: Run, main: Sequence[str]) -> dict[str, Any]:
-    found = Findings(run)
-    history, ending, spent = found.history, found.outcome, found.spent
-    ranks = ending.attempt.world_size
-    facts = [found.progress(), f"{ranks:,} rank{'s' * (ranks != 1)}"]
+def overview(found: Findings, main: Sequence[str]) -> dict[str, Any]:
+    run = found.run
+    causes = [(_cut(cause.line), _cut(cause.detail)) for cause in found.outcome.causes]
+    nans = [nan for nan in found.nans if not nan.is_hidden]
+    warnings = [nan_line(nan) for nan in nans[:1]]  # the others follow from the first
+    if divergence := found.divergence:
+        line = divergence.line
+        if nans and (nans[0].key, nans[0].step) == (divergence.key, divergence.step):
+            line += f", first on {nans[0].who}"
+            warnings = []
+        causes.append((line, ""))
+    warnings += [straggler.line for straggler in found.stragglers[:_MOST_ALERTS]]
+    total = sum(found.spent.values())
+    return {
+        "directory": str(run.directory.absolute()),
+        "status": found.trouble or found.outcome.status,
+        "statusNote": found.outcome.status if found.trouble == "diverged" else found.note,
+        "isBroken": found.trouble is not None,
+        "step": found.step,
+        "facts": _facts(found),
+        "duration": [total, seconds(total)],
+        "causes": causes,
+        "warnings": warnings,
+        "config": list(flat_config(run.config).items()),
+        "results": [_results(found, key) for key in main],
+        "spent": [
+            (part, spent, seconds(spent)) for part, spent in found.spent.items() if spent > 0
+        ],
+        "advice": found.advice,
+        "attempts": [_attempt(found, outcome) for outcome in found.outcomes],
+        "alerts": [_alert(noted) for noted in _both_ends(found.alerts)],
+        "alertCount": len(found.alerts),
+    }
+
+
+def marks(found: Findings) -> list[tuple[str, int, str]]:
+    """The kind, step and text of each mark above the curves. Hidden steps have no curve."""
+    history = found.history
+    drawn = []
+    for outcome in found.outcomes:
+        attempt = outcome.attempt
+        if attempt in history.trained[1:] and (start := history.start(attempt)):
+            if start <= history.limit(attempt.attempt):
+                changed = _changes(found, attempt.attempt).replace("\n", "; ")
+                text = f"attempt {attempt.attempt} began{f', with {changed}' if changed else ''}"
+                drawn.append(("restart", start, text))
+        if outcome.causes and attempt.status != "running" and not outcome.is_hidden:
+            kind = "failure" if outcome.is_failure else "alert"
+            drawn.append((kind, outcome.step, _cut(outcome.causes[0].line)))
+    for noted in _both_ends(found.alerts):
+        is_told = noted.alert.kind in ENDINGS and found.run.status != "running"
+        if not (noted.is_hidden or noted.is_echo or is_told):
+            drawn.append(("alert", noted.step, f"{noted.alert.kind}: {_cut(noted.line)}"))
+    return drawn
+
+
+def group_results(group: Sequence[Findings], key: str) -> list[Cell]:
+    spread = several.spread_of(group, key)
+    if spread is None:
+        return []
+    values = spread.mean, spread.lowest, spread.highest
+    texts = several.spread_cells(spread, len(group))
+    hint = "of the runs' last values"
+    return [(_finite(value), text, hint) for value, text in zip(values, texts, strict=True)]
+
+
+def _facts(found: Findings) -> list[str]:
+    ranks = found.outcome.attempt.world_size
+    mesh = ", ".join(f"{dim}={size}" for dim, size in found.mesh.items())
+    facts = [found.progress(), f"{ranks:,} rank{'s' * (ranks != 1)}{f' ({mesh})' if mesh else ''}"]
     if found.seconds_left is not None:
         facts.append(f"{clock(found.seconds_left)} left")
-    if len(run.attempts) > 1:
-        facts.append(f"{len(run.attempts)} attempts")
-    if run.skipped:
-        facts.append(f"{run.skipped:,} damaged line(s) skipped")
-    # Both ends: the first alert is often the cause, and the last the end.
-    half = _MOST_ALERTS // 2
-    alerts = run.alerts[:half] + run.alerts[half:][-half:]
+    if len(found.outcomes) > 1:
+        facts.append(f"{len(found.outcomes)} attempts")
+    if found.run.skipped:
+        facts.append(f"{found.run.skipped:,} damaged line(s) skipped")
+    return facts
+
+
+def _results(found: Findings, key: str) -> list[Cell]:
+    """The last, and where a row is whole the lowest and the highest."""
+    ends = result(found.history, key)
+    if ends is None:
+        return []
+    cells = [(_finite(ends.last), number(ends.last), f"at step {ends.last_step:,}")]
+    if ends.last_lacks_ranks:
+        cells = [(None, f"○ {cells[0][1]}", f"{cells[0][2]}, in a row that lacks ranks")]
+    for value, step in ((ends.lowest, ends.lowest_step), (ends.highest, ends.highest_step)):
+        if value is not None:
+            cells.append((_finite(value), number(value), f"at step {step:,}"))
+    return cells
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _attempt(found: Findings, outcome: Outcome) -> dict[str, Any]:
+    attempt = outcome.attempt
+    hosts = attempt.hosts or []
+    more = f" and {len(hosts) - _MOST_HOSTS:,} more" * (len(hosts) > _MOST_HOSTS)
     return {
-        "name": name,
-        "directory": str(run.directory.absolute()),
-        "status": ending.attempt.status,
-        "statusNote": found.note,
-        "step": found.step,
-        "facts": facts,
-        "duration": [sum(spent.values()), seconds(sum(spent.values()))],
-        "causes": [(_cut(cause.line), _cut(cause.detail)) for cause in ending.causes],
-        "config": list(flat_config(run.config).items()),
-        "results": [_result(history, key) if key in history.keys else None for key in main],
-        "spent": [(part, value, seconds(value)) for part, value in spent.items() if value > 0],
-        "advice": found.advice,
-        "attempts": [_attempt(run, attempt) for attempt in history.attempts],
-        "restarts": [one.start_step for one in history.trained if one != history.attempts[0]],
-        "alerts": [(one.step, one.kind, _cut(one.message), one.time) for one in alerts],
-        "alertCount": len(run.alerts),
+        "number": attempt.attempt,
+        "status": outcome.status,
+        "steps": found.history.steps_text(attempt),
+        "ranks": attempt.world_size,
+        "hosts": ", ".join(hosts[:_MOST_HOSTS]) + more,
+        "started": attempt.started,
+        "duration": seconds(found.history.end(attempt) - attempt.started),
+        "changes": _changes(found, attempt.attempt),
+        "cause": next((_cut(cause.line) for cause in outcome.causes), ""),
     }
+
+
+def _changes(found: Findings, attempt: int) -> str:
+    changed = dict(found.config_changes).get(attempt, {})
+    lines = (f"{name}: {old or '-'} → {new or '-'}" for name, (old, new) in changed.items())
+    return _cut("\n".join(lines))
+
+
+def _alert(noted: Noted) -> dict[str, Any]:
+    alert = noted.alert
+    remark = ""
+    if noted.is_hidden:
+        remark = f"In attempt {alert.attempt}, at a step that a later attempt trained again."
+    elif noted.is_echo:
+        remark = "This follows from the cause."
+    return {
+        "step": noted.step,
+        "kind": alert.kind,
+        "time": alert.time,
+        "text": _cut(alert.message),
+        "remark": remark,
+    }
+
+
+def _both_ends(alerts: list[Noted]) -> list[Noted]:
+    """The first alert is often the cause, and the last the end."""
+    half = _MOST_ALERTS // 2
+    return alerts[:half] + alerts[half:][-half:]
 
 
 def _cut(text: str) -> str:
     half = _LONGEST_TEXT // 2
     if len(text) <= _LONGEST_TEXT:
         return text
-    return f"{text[:half]}\n... (the rest is in events.jsonl)\n{text[-half:]}"
-
-
-def _result(history: History, key: str) -> list[tuple[float | None, str, int]]:
-    """The last, lowest and highest: each as a number to sort by, as text, and its step."""
-    series = history.series(key)
-    ends = series.extremes()
-    steps = series.steps.item(-1), ends.lowest_step, ends.highest_step
-    pairs = zip(ends[:3], steps, strict=True)
-    return [(value if math.isfinite(value) else None, number(value), step) for value, step in pairs]
-
-
-def _attempt(run: Run, attempt: Attempt) -> dict[str, Any]:
-    history = history_of(run)
-    return {
-        "number": attempt.attempt,
-        "status": attempt.status,
-        "steps": history.steps_text(attempt),
-        "ranks": attempt.world_size,
-        "started": attempt.started,
-        "duration": seconds(history.end(attempt) - attempt.started),
-        "cause": next((_cut(cause.line) for cause in outcome_of(run, attempt).causes), ""),
-    }
+    return f"{text[:half]}\n... (the rest is in the run directory)\n{text[-half:]}"

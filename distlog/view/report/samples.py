@@ -14,7 +14,8 @@ from distlog.view.report.blocks import Blocks
 
 Item = Media | Text | Table
 
-MOST_STEPS, MOST_TABLE_ROWS = 200, 500
+MOST_STEPS = 200
+_MOST_TABLE_ROWS = 500
 _TYPES = {
     ".png": "image/png",
     ".jpg": "image/jpeg",
@@ -39,8 +40,13 @@ class _Stream:
     unreadable: int = 0
 
 
-def samples(runs: Sequence[Run], budget: float, blocks: Blocks) -> list[dict[str, Any]]:
-    """`budget` is in bytes of the page. Each key of each run gets one step before any gets two."""
+def samples(
+    runs: Sequence[Run], budget: float, blocks: Blocks, sources: dict[Media, str]
+) -> list[dict[str, Any]]:
+    """Each key of each run gets one step before any gets two. `budget` is in bytes of the page.
+
+    `sources` holds the files of the page before, which are not read again, and then this page's.
+    """
     found: defaultdict[str, list[_Stream]] = defaultdict(lambda: [_Stream() for _ in runs])
     for place, run in enumerate(runs):
         for event in run.events:
@@ -52,11 +58,16 @@ def samples(runs: Sequence[Run], budget: float, blocks: Blocks) -> list[dict[str
         for stream in streams
         for turn, step in enumerate(by_priority(list(stream.items))[:MOST_STEPS])
     ]
+    earlier = dict(sources)
+    sources.clear()
+    limit = blocks.size + budget
     for _, stream, step in sorted(turns, key=lambda turn: turn[0]):
+        items = stream.items[step]
         try:
-            if sum(map(_least_size, stream.items[step])) <= budget:
-                stream.included[step] = blocks.add([_content(item) for item in stream.items[step]])
-                budget -= len(blocks.elements[-1])
+            if blocks.size + sum(map(_least_size, items)) <= limit:
+                files = (item for item in items if isinstance(item, Media))
+                sources |= {item: earlier.get(item) or _source(item) for item in files}
+                stream.included[step] = blocks.add([_content(item, sources) for item in items])
         except OSError:
             stream.unreadable += 1
     keys = sorted(found, key=natural_key)
@@ -80,22 +91,25 @@ def _describe(stream: _Stream) -> dict[str, Any]:
 
 def _least_size(item: Item) -> float:
     if not isinstance(item, Media):
-        return len(ascii(_content(item)))
+        return len(ascii(_content(item, {})))
     if item.path.suffix.lower() not in _TYPES or not item.path.is_file():
         raise FileNotFoundError(item.path)
     return item.path.stat().st_size * 4 / 3
 
 
-def _content(item: Item) -> dict[str, Any]:
+def _source(item: Media) -> str:
+    data = base64.b64encode(item.path.read_bytes()).decode()
+    return f"data:{_TYPES[item.path.suffix.lower()]};base64,{data}"
+
+
+def _content(item: Item, sources: dict[Media, str]) -> dict[str, Any]:
     if isinstance(item, Text):
         return {"text": item.text}
     if isinstance(item, Table):
-        columns = [(name, cells[:MOST_TABLE_ROWS]) for name, cells in item.columns.items()]
+        columns = [(name, cells[:_MOST_TABLE_ROWS]) for name, cells in item.columns.items()]
         return {
             "columns": [(name, [*map(cell, cells)]) for name, cells in columns],
             "isNumber": [not any(isinstance(one, str) for one in cells) for _, cells in columns],
             "rows": max(map(len, item.columns.values()), default=0),
         }
-    data = base64.b64encode(item.path.read_bytes()).decode()
-    source = f"data:{_TYPES[item.path.suffix.lower()]};base64,{data}"
-    return {"source": source, "captions": item.captions}
+    return {"source": sources[item], "captions": item.captions}

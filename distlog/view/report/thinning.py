@@ -4,7 +4,8 @@ import numpy as np
 
 from distlog.run.reading.columns import Floats, Ints
 
-_SPIKE = 10  # times the median distance from the median; about seven standard deviations
+_JUMP = 6  # times the median change from one value to the next
+_ENOUGH = 20  # values for such a median
 
 
 def edges(count: int, most: int) -> Ints:
@@ -19,33 +20,40 @@ def evenly(count: int, most: int) -> Ints:
 
 
 def thin(values: Floats, stretches: int) -> Ints:
-    """The places of the values that keep a series' outline and its spikes.
+    """The places of the values that keep a series' outline, and the true shape of its jumps.
 
-    Each stretch keeps its lowest, its highest and its first non-finite value. Spikes that share a
-    stretch are kept too: the largest of them, up to as many again.
+    Each stretch keeps its lowest and its highest value, and its first gap, where values begin or
+    cease to be finite. Both ends of the largest jumps are kept too, so that a spike or a drop is
+    drawn from its real neighbours and not as a ramp.
 
     >>> values = np.zeros(1000)
-    >>> values[[503, 505, 507]] = 5, 9, np.nan
-    >>> {503, 505, 507} < set(thin(values, 4).tolist())
+    >>> values[[503, 510, 520]] = 5, 9, np.nan
+    >>> {502, 503, 504, 509, 510, 511, 519, 520, 521} < set(thin(values, 4).tolist())
     True
     """
     if len(values) <= 2 * stretches:
         return np.arange(len(values))
     width = -(-len(values) // stretches)
-    grid = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
-    is_odd = ~np.isfinite(grid)
-    lowest = np.where(is_odd, np.inf, grid).argmin(1)
-    highest = np.where(is_odd, -np.inf, grid).argmax(1)
+
+    def in_stretches(flat: Floats) -> Floats:
+        return np.pad(flat, (0, -len(flat) % width), "edge").reshape(-1, width)
+
+    grid = in_stretches(np.where(np.isfinite(values), values, np.nan))
     starts = np.arange(len(grid)) * width
-    odd = (starts + is_odd.argmax(1))[is_odd.any(1)]
-    grid = np.where(is_odd, np.nan, grid)
-    distances = abs(grid - finite_median(grid)[:, None])
-    spikes = np.flatnonzero(distances > _SPIKE * finite_median(distances)[:, None])
-    spikes = spikes[np.argsort(-distances.ravel()[spikes])[: 2 * stretches]]
-    places = np.concatenate([[0, len(values) - 1], starts + lowest, starts + highest, odd, spikes])
-    kept = np.zeros(len(values), bool)
-    kept[np.minimum(places, len(values) - 1)] = True
-    return np.flatnonzero(kept)
+    is_odd = np.isnan(grid)
+    lowest = starts + np.where(is_odd, np.inf, grid).argmin(1)
+    highest = starts + np.where(is_odd, -np.inf, grid).argmax(1)
+    first_odd = (starts + is_odd.argmax(1))[is_odd.any(1)]
+    gaps = first_odd[np.isfinite(values[first_odd - 1])]  # the others go on from the last stretch
+    sizes = abs(np.diff(grid.ravel(), append=np.nan))
+    usual = finite_median(in_stretches(sizes)).repeat(width)
+    # Short stretches tell little of the noise, so a jump must stand out in the whole series too.
+    usual = np.fmax(usual, finite_median(sizes[None]) if width < _ENOUGH else 0)
+    jumps = np.flatnonzero(sizes > _JUMP * usual)
+    jumps = jumps[np.argsort(-sizes[jumps])[: max(stretches // 2, 8)]]
+    ends = [0, len(values) - 1]
+    places = [ends, lowest, highest, first_odd, gaps - 1, gaps + 1, jumps, jumps + 1]
+    return np.unique(np.concatenate(places).clip(0, len(values) - 1))
 
 
 def finite_median(grid: Floats) -> Floats:
@@ -55,7 +63,10 @@ def finite_median(grid: Floats) -> Floats:
 
 
 def means(values: Floats, stretches: int) -> Floats:
-    """The mean of each stretch's finite values."""
-    starts, is_finite = edges(len(values), stretches)[:-1], np.isfinite(values)
-    sums = np.add.reduceat(np.where(is_finite, values, 0), starts)
-    return np.divide(sums, np.add.reduceat(is_finite, starts, dtype=float), dtype=np.float64)
+    """The mean of each stretch's finite values. That of a constant is exact."""
+    starts = edges(len(values), stretches)[:-1]
+    is_finite = np.isfinite(values)
+    base = values[is_finite].min(initial=np.inf)
+    sums = np.add.reduceat(np.where(is_finite, values - base, 0), starts)
+    mean: Floats = base + sums / np.add.reduceat(is_finite, starts, dtype=float)
+    return mean

@@ -1,144 +1,192 @@
-// One chart for each key, with the runs overlaid.
+// One chart for each key, with the runs or their groups overlaid.
+
+const DASHES = ["solid", "6px,3px", "2px,2px", "8px,3px,2px,3px"];
+const MOST_TOGETHER = 20;
+const showsWorst = () => state.worst ?? !isSeveral();
 
 // A moving average that forgets over `reach` steps, whatever their spacing. It runs forwards and
 // backwards, so that the curve does not lag.
-function smoothed({ steps, values }, reach) {
+function smoothed(steps, values, reach) {
   const places = values.map((_, i) => i).filter((i) => Number.isFinite(values[i]));
   const [sums, weights] = [values.map(() => 0), values.map(() => 0)];
+  const base = extent(values)[0]; // distances from it are exactly 0 for a constant
   for (const order of [places, [...places].reverse()]) {
     let [sum, weight, previous] = [0, 0, steps[order[0]]];
     for (const i of order) {
       const kept = Math.exp(-Math.abs(steps[i] - previous) / reach);
-      [sum, weight, previous] = [sum * kept + values[i], weight * kept + 1, steps[i]];
-      sums[i] += sum - values[i] / 2;
+      [sum, weight, previous] = [sum * kept + (values[i] - base), weight * kept + 1, steps[i]];
+      sums[i] += sum - (values[i] - base) / 2;
       weights[i] += weight - 1 / 2;
     }
   }
-  return { steps, values: sums.map((sum, i) => sum / weights[i]) };
+  return sums.map((sum, i) => base + sum / weights[i]);
 }
 
-function lineTrace(run, toX, points, label, more) {
-  const { steps, values, ranks, at } = points;
-  const where = (step, i) =>
-    `step ${Math.round(at?.[i] >= 0 ? at[i] : step)}${ranks?.[i] >= 0 ? `, rank ${ranks[i]}` : ""}`;
-  return {
-    name: plain(label),
-    x: steps.map(toX),
-    y: values.map((value) => (Number.isFinite(value) ? value : null)),
-    text: steps.map(where),
-    mode: values.length <= 30 ? "lines+markers" : "lines",
-    marker: { size: 5, color: colour(run) },
-    line: { color: colour(run), width: 1.5, dash: isDashed(run) ? "5px,2px" : "solid" },
-    hovertemplate: "<b>%{y:.6~g}</b> at %{text}<br>%{fullData.name}<extra></extra>",
-    ...more,
-  };
+// A curve is one key of one group: its `chart`, `group`, `points`, `label`, `colour` and `dash`.
+function curvesOf(charts) {
+  const byKey = shownGroups().length === 1 && charts.length > 1; // then colour is free for the keys
+  return charts.flatMap((chart, nth) =>
+    shownGroups().filter((group) => block(chart.block)[group.place]).map((group) => ({
+      chart,
+      group,
+      points: block(chart.block)[group.place],
+      label: !isSeveral() ? chart.key : charts.length > 1 ? `${group.name}, ${chart.key}` : group.name,
+      colour: paletteName(group.place + (byKey ? nth : 0)),
+      dash: byKey ? "solid" : DASHES[(nth + isDashed(group)) % DASHES.length],
+    })),
+  );
 }
 
-function linesOf(run, toX, key, points, reach) {
-  const label = isSeveral ? run.name : key;
-  const traces = [lineTrace(run, toX, points, label)];
+function lineTrace(curve, points, name, x, more) {
+  const { steps, values, ranks, at, spreads, counts } = points;
+  const tip = ({ pointIndex: i }) => [
+    amount(values[i], curve.chart.isTime) + (spreads?.[i] >= 0 ? ` ± ${amount(spreads[i], curve.chart.isTime)}` : ""),
+    x.where(curve.group, at?.[i] >= 0 ? at[i] : steps[i]) + (ranks?.[i] >= 0 ? `, rank ${ranks[i]}` : ""),
+    name,
+    counts && `the mean of ${counts[i]} of ${count(curve.group.runs.length, "run")}`,
+    points.lacking?.find(([step]) => step === steps[i])?.[1],
+  ];
+  const color = style(curve.colour);
+  const line = { color, width: 1.5, dash: curve.dash };
+  const mode = steps.length <= 30 ? "lines+markers" : "lines";
+  return { name, x: steps.map(x.of(curve.group)), y: values.map(orGap), mode, line, marker: { size: 5, color }, tip, ...more };
+}
+
+function only(points, isKept) {
+  const lists = ["steps", "values", "ranks", "at", "spreads", "counts"].filter((name) => points[name]);
+  return { ...points, ...Object.fromEntries(lists.map((name) => [name, points[name].filter((_, i) => isKept(i))])) };
+}
+
+function tracesOf(curve, x, reach, zoom) {
+  const { points, label } = curve;
+  const main = lineTrace(curve, points, label, x);
+  const traces = [main];
+  // Close up, dots show which points are real.
+  if (zoom.x && main.x.filter((at) => zoom.x[0] <= at && at <= zoom.x[1]).length <= 60) main.mode = "lines+markers";
+  let middle = points;
   if (reach) {
-    Object.assign(traces[0], { opacity: 0.25 / Math.sqrt(shownRuns().length), hoverinfo: "skip", hovertemplate: null });
-    traces.push(lineTrace(run, toX, smoothed(points.means ?? points, reach), `${label}, smoothed`));
+    const { steps, values, spreads } = points.means ?? points;
+    middle = { steps, values: smoothed(steps, values, reach), spreads: spreads && smoothed(steps, spreads, reach) };
+    Object.assign(main, { opacity: 0.25 / Math.sqrt(shownGroups().length), tip: null });
+    traces.push(lineTrace(curve, middle, `${label}, smoothed`, x));
+  } else if (points.worst && showsWorst()) {
+    const faint = { opacity: 0.35, line: { ...main.line, width: 1 } };
+    traces.push(lineTrace(curve, points.worst, `${label}, worst rank`, x, faint));
+  }
+  if (points.spreads) {
+    const edge = (sign) => middle.values.map((value, i) => value + sign * (middle.spreads[i] || 0));
+    traces.push({ ...band(middle.steps.map(x.of(curve.group)), edge(-1), edge(1), style(curve.colour), 0.2), name: `${label}, band` });
   }
   const isFinite = (i) => Number.isFinite(points.values[i]);
-  const alone = (list) => list.filter((_, i) => isFinite(i) && !isFinite(i - 1) && !isFinite(i + 1));
-  const unreached = { steps: alone(points.steps), values: alone(points.values) }; // by any line
-  if (unreached.steps.length && points.steps.length > 30) traces.push(lineTrace(run, toX, unreached, label, { mode: "markers" }));
-  if (points.worst && byId("worst").checked && !reach) {
-    const thin = { opacity: 0.35, line: { color: colour(run), width: 1 } };
-    traces.unshift(lineTrace(run, toX, points.worst, `${label}, worst rank`, thin));
+  const alone = only(points, (i) => isFinite(i) && !isFinite(i - 1) && !isFinite(i + 1)); // no line reaches them
+  if (alone.steps.length && main.mode === "lines") traces.push(lineTrace(curve, alone, `${label}, alone`, x, { mode: "markers" }));
+  if (points.lacking) {
+    const steps = new Set(points.lacking.map(([step]) => step));
+    const ring = { mode: "markers", marker: { size: 7, color: style("card"), line: { color: main.line.color, width: 1.5 } } };
+    traces.push(lineTrace(curve, only(points, (i) => steps.has(points.steps[i])), `${label}, lacks ranks`, x, ring));
   }
-  return traces;
+  return traces.map((trace) => ({ ...trace, diverged: curve.group.hasDiverged && curve.group.name }));
 }
 
-// Marks sit in a strip above the curves, on an axis of their own, where a log scale cannot hide them.
-function marksOf(run, toX, { steps, values }) {
-  const odd = steps.map((step, i) => [step, values[i]]).filter(([, value]) => !Number.isFinite(value));
-  const kinds = [
-    ["restart", "triangle-right", style("muted"), run.restarts.map((step) => [step, "restart"])],
-    ["alert", "triangle-down", style("warn"), run.alerts.map(([step, kind, text]) => [step, `${kind}: ${text}`])],
-    ["not finite", "x", style("bad"), odd],
+// The extent of what is in view. Diverged runs are left out of it where they would flatten the rest.
+function scaleOf(traces, isLog, zoom) {
+  const isInView = (at) => !zoom.x || (zoom.x[0] <= at && at <= zoom.x[1]);
+  const values = (trace) => trace.y.filter((value, i) => (!isLog || value > 0) && (isInView(trace.x[i]) || (trace.x[i] < zoom.x[0] && trace.x[i + 1] > zoom.x[1])));
+  const [all, sound] = [traces, traces.filter((trace) => !trace.diverged)].map((some) => extent(some.flatMap(values)));
+  const size = ([low, high]) => (isLog ? Math.log(high / low) : high - low);
+  if (!(size(sound) > 0 && size(all) > 5 * size(sound))) return { scale: all, beyond: [] };
+  const beyond = traces.filter((trace) => values(trace).some((value) => value !== null && (value < sound[0] || value > sound[1])));
+  return { scale: sound, beyond: [...new Set(beyond.map((trace) => trace.diverged))] };
+}
+
+function describeCurves(charts, zoom) {
+  const x = xAxis();
+  const having = curvesOf(charts);
+  const curves = having.filter((curve) => x.of(curve.group));
+  const groups = [...new Set(curves.map((curve) => curve.group))];
+  const [first, last] = extent(curves.flatMap(({ points }) => [points.steps[0], points.steps.at(-1)]));
+  const reach = ((state.smoothing ?? 0) / 100) ** 2 * 0.05 * (last - first);
+  const traces = curves.flatMap((curve) => tracesOf(curve, x, reach, zoom));
+  const depth = (trace) => (trace.fill ? 0 : (trace.opacity ?? 1));
+  traces.sort((a, b) => depth(a) - depth(b));
+
+  const [lowest, highest] = extent(traces.filter((trace) => !trace.fill).flatMap((trace) => trace.y));
+  const isLog = state.log && highest > 0;
+  const { scale, beyond } = scaleOf(traces, isLog, zoom);
+  const marks = groups.flatMap((group) => {
+    const odd = curves.filter((curve) => curve.group === group).flatMap(({ chart, points }) =>
+      points.odd.map(([step, text]) => ["not finite", step, `${chart.key} is ${text}`]));
+    return markTraces(group, [...group.marks, ...odd], x);
+  });
+  const restarts = marks.filter((trace) => trace.name === "restart").flatMap((trace) => trace.x.map((at) => restartLine(at, trace.marker.color)));
+  const thinned = curves.find(({ points }) => points.logged > points.steps.length)?.points;
+  const sources = [...new Set(charts.flatMap((chart) => chart.sources))];
+  const has = (kind) => traces.some((trace) => trace.name.endsWith(`, ${kind}`) && trace.y.some((value) => value !== null));
+  const absent = new Set(having.map((curve) => curve.group)).size - groups.length;
+  const remarks = [
+    charts.length > 1 && keyLegend(charts, curves),
+    !having.length && "No run that is shown has this key.",
+    beyond.length > 0 && `Diverged, and off the scale: ${cut(beyond.join(", "), 80)}.`,
+    has("lacks ranks") && "○ lacks ranks.",
+    has("worst rank") && "Faint: the worst rank.",
+    curves.some(({ points }) => new Set(points.counts).size > 1) && "Where a run has no value, the mean is of the others.",
+    sources.length > 0 && `Attached: ${sources.join(", ")}.`,
+    thinned && `Thinned to ${whole(thinned.steps.length)} of ${whole(thinned.logged)} points.`,
+    absent > 0 && `${count(absent, report.isGrouped ? "group" : "run")} without ${x.name} left out.`,
+    state.log && lowest <= 0 && (isLog ? "Values up to 0 are off the log scale." : "No value is above 0, so the scale is linear."),
   ];
-  const describe = ([step, text]) =>
-    [cut(`${text}`.split("\n")[0], 70), `${isSeveral ? `${run.name}, ` : ""}step ${step}`].map(plain).join("<br>");
-  return kinds.filter((kind) => kind[3].length).map(([name, symbol, color, marks]) => ({
-    name,
-    x: marks.map(([step]) => toX(step)),
-    y: marks.map(() => (name === "not finite" ? 0.2 : 0.8)),
-    text: marks.map(describe),
-    yaxis: "y2",
-    mode: "markers",
-    cliponaxis: false,
-    marker: { symbol, size: 8, color: isSeveral ? colour(run) : color },
-    hovertemplate: "%{text}<extra></extra>",
-  }));
+  const yaxis = { type: isLog ? "log" : "linear", range: rangeOf(scale, isLog), domain: [0, marks.length ? 0.92 : 1] };
+  const layout = {
+    xaxis: x.layout,
+    yaxis: { ...yaxis, minorloglabels: "complete", ...tickFormat(scale, charts[0].isTime) },
+    yaxis2: { ...MARK_AXIS },
+    shapes: restarts.slice(0, 30),
+  };
+  return { traces: [...traces, ...marks], layout, remarks };
 }
 
-function drawCurves(element, chart, remark) {
-  const [lines, x] = [block(chart.block), xAxis()];
-  const having = shownRuns().filter((run) => lines[run.place]);
-  const drawn = having.filter(x.of);
-  const ends = drawn.flatMap((run) => [lines[run.place].steps[0], lines[run.place].steps.at(-1)]);
-  const reach = (byId("smoothing").value / 100) ** 2 * 0.05 * (Math.max(...ends) - Math.min(...ends));
-  const traces = drawn.flatMap((run) => linesOf(run, x.of(run), chart.key, lines[run.place], reach));
-  traces.sort((a, b) => (a.opacity ?? 1) - (b.opacity ?? 1)); // faint lines go behind
-  const values = traces.flatMap((trace) => trace.y).filter((value) => value !== null);
-  const isLog = byId("log").checked && values.some((value) => value > 0);
-  const marks = drawn.flatMap((run) => marksOf(run, x.of(run), lines[run.place]));
-  const restarts = drawn.flatMap((run) => run.restarts.map((step) => [run, x.of(run)(step)]));
-  fill(
-    remark,
-    drawn.some((run) => lines[run.place].worst) && byId("worst").checked && !reach && "The faint line is the worst rank. ",
-    drawn.length < having.length && `${count(having.length - drawn.length, "run")} without ${x.name} left out. `,
-    byId("log").checked && values.some((value) => value <= 0) &&
-      (isLog ? "Values up to 0 are off the log scale." : "No value is above 0, so the scale is linear."),
-  );
-  // Plotly would give a constant, such as a learning rate, an axis of ±1, on which it looks like 0.
-  const isConstant = !isLog && values[0] && values.every((value) => value === values[0]);
-  return plot(element, [...traces, ...marks], {
-    uirevision: "kept",
-    hovermode: "closest",
-    hoverdistance: 40,
-    xaxis: x.layout,
-    yaxis: {
-      type: isLog ? "log" : "linear",
-      minorloglabels: "complete",
-      uirevision: `${isLog} ${isConstant && values[0]}`,
-      ...(isConstant && { range: [Math.min(0, 2 * values[0]), Math.max(0, 2 * values[0])] }),
-      domain: [0, marks.length ? 0.92 : 1],
-      exponentformat: values.every((value) => Math.abs(value) >= 1 && Math.abs(value) < 1e15) ? "B" : "e",
-      ...(chart.isTime && { ticksuffix: "s", exponentformat: "SI", minexponent: 1 }),
-    },
-    yaxis2: { domain: [0.93, 1], range: [0, 1], visible: false, fixedrange: true },
-    shapes: restarts.slice(0, 30).map(([run, at]) => ({
-      type: "line", layer: "below", yref: "paper", x0: at, x1: at, y0: 0, y1: 1, opacity: 0.5,
-      line: { color: isSeveral ? colour(run) : style("muted"), width: 1, dash: "3px,3px" },
-    })),
+function keyLegend(charts, curves) {
+  const lines = ["solid", "dashed", "dotted", "dashed"];
+  return charts.map((chart, nth) => {
+    const own = curves.find((curve) => curve.chart === chart);
+    const sample = shownGroups().length === 1 ? swatch(own?.colour) : swatch("muted", lines[nth % lines.length]);
+    return own && [h("span.key", sample, chart.key), " "];
   });
 }
 
-function curveCard(chart) {
-  const remark = note();
-  return plotCard(chart.key, lazily(make("div.plot"), (element) => drawCurves(element, chart, remark)), remark);
+function curveCard(section, chart) {
+  const name = `${section} ${chart.key}`;
+  const kin = report.kin[chart.kin]?.filter((place) => report.curves[place] !== chart) ?? [];
+  const others = kin.slice(0, MOST_TOGETHER - 1).map((place) => report.curves[place]);
+  const isTogether = Boolean(state[`together ${name}`]);
+  const charts = isTogether ? [chart, ...others] : [chart];
+  const together = others.length > 0 && h(
+    "button.toggle",
+    {
+      title: `Draw with ${others.map((other) => other.key).join(", ")}`,
+      ariaPressed: isTogether,
+      onclick: () => choose({ [`together ${name}`]: !isTogether }),
+    },
+    `+ ${others.length > 1 ? `${others.length} alike` : others[0].key}`,
+  );
+  const drawing = plot(name, (zoom) => describeCurves(charts, zoom), isTogether);
+  return plotCard(name, chart.key, [drawing], together);
 }
 
-function showCurves() {
-  const groups = new Map();
+function curvesSection() {
+  const byPrefix = new Map();
   for (const chart of matching(report.curves)) {
-    if (!groups.has(chart.group)) groups.set(chart.group, []);
-    groups.get(chart.group).push(chart);
+    if (!byPrefix.has(chart.prefix)) byPrefix.set(chart.prefix, []);
+    byPrefix.get(chart.prefix).push(chart);
   }
-  const group = ([name, charts]) =>
-    make(
-      "details.group",
-      { open: true, style: `--charts: ${charts.length}` },
-      make("summary", name || "no prefix", " ", make("span.note", whole(charts.length))),
-      limited(make("div.cards"), charts, 9, curveCard),
-    );
-  refill(
-    byId("curves"),
-    heading("Curves", note("▼ alert · ▶ restart · ✖ not finite · Drag to zoom, and double-click to zoom out")),
-    groups.size ? limited(make("div.groups"), [...groups], 18, group) : note("No key matches the search."),
-  );
+  const family = ([prefix, charts]) => {
+    const cards = limited(`curves ${prefix}`, "div.cards", charts, 9, (chart) => curveCard("curves", chart));
+    const title = [prefix || "no prefix", " ", h("span.note", whole(charts.length))];
+    return h("div.family", { key: prefix, style: `--charts: ${charts.length}` }, fold(`curves ${prefix}`, title, cards, true));
+  };
+  const bands = report.isGrouped && " · A band is one standard deviation each way";
+  return [
+    heading("Curves", note("▼ alert · ■ failure · ▶ restart · ✖ not finite · Drag to zoom, and double-click to zoom out", bands)),
+    byPrefix.size ? limited("prefixes", "div.families", [...byPrefix], 18, family) : noMatch(),
+  ];
 }

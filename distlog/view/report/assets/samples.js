@@ -1,33 +1,41 @@
 // Images, video, audio, text and tables, with the runs side by side.
 
-// A small picture is enlarged by a whole factor, with sharp pixels, to about `wanted` pixels.
-function enlarge(element, width, height, wanted) {
-  const factor = Math.floor(Math.min(wanted[0] / width, wanted[1] / height));
-  if (factor > 1) Object.assign(element.style, { width: `${width * factor}px`, imageRendering: "pixelated" });
+// A small picture is enlarged by a whole factor, with sharp pixels, to fill the room that it has.
+function enlarge({ target }) {
+  const [width, height] = target.videoWidth ? [target.videoWidth, target.videoHeight] : [target.naturalWidth, target.naturalHeight];
+  const room = target.closest("dialog") ? [0.95 * innerWidth, 0.95 * innerHeight] : [target.parentNode?.clientWidth, 340];
+  const factor = Math.floor(Math.min(room[0] / width, room[1] / height));
+  target.style = factor > 1 ? `width: ${width * factor}px; image-rendering: pixelated` : "";
 }
 
-function picture(src, alt, wanted) {
-  const image = make("img", { src, alt });
-  image.onload = () => enlarge(image, image.naturalWidth, image.naturalHeight, wanted());
-  return image;
+function showLarge(src, alt) {
+  const dialog = document.getElementById("large");
+  patch(dialog, [h("img", { src, alt, onload: enlarge })]);
+  dialog.showModal();
 }
 
-function player({ source, captions }, key) {
-  const room = (element) => [element.parentNode?.clientWidth ?? 0, 340];
-  let element;
-  if (source.startsWith("data:image/")) {
-    element = picture(source, key, () => room(element));
-    element.onclick = () => fill(byId("enlarged"), picture(source, key, () => [0.95 * innerWidth, 0.95 * innerHeight])).showModal();
-  } else if (source.startsWith("data:video/")) {
-    element = make("video", { src: source, controls: true, loop: true, autoplay: true, muted: true });
-    element.onloadedmetadata = () => enlarge(element, element.videoWidth, element.videoHeight, room(element));
-  } else element = make("audio", { src: source, controls: true });
-  const caption = make("figcaption.note", captions.join(" · "));
-  element.onerror = () => caption.append(make("p.warning", "This browser cannot show the file."));
-  return make("figure", element, caption);
+// What is playing goes on playing, with its sound, when the slider brings another step.
+function player(name, { source: src, captions }, alt) {
+  const mark = (isBroken) => ({ target }) => target.parentNode?.classList.toggle("broken", isBroken);
+  const common = { src, onerror: mark(true), onloadstart: mark(false) };
+  const sounding = {
+    controls: true,
+    onplay: ({ target }) => (target.autoplay = true),
+    onpause: ({ target }) => (target.autoplay = false),
+  };
+  let element = h("audio", { ...common, ...sounding });
+  if (src.startsWith("data:image/")) {
+    const onload = (event) => [mark(false), enlarge].forEach((action) => action(event));
+    element = h("img", { ...common, alt, onload, onclick: () => showLarge(src, alt) });
+  } else if (src.startsWith("data:video/")) {
+    const muted = !state[`sound ${name}`];
+    const onvolumechange = ({ target }) => target.muted !== muted && choose({ [`sound ${name}`]: !target.muted });
+    element = h("video", { muted, loop: true, autoplay: true, onloadedmetadata: enlarge, onvolumechange, ...common, ...sounding });
+  }
+  return h("figure", element, h("figcaption.note", captions.join(" · ")));
 }
 
-function sampleTable({ columns, isNumber, rows }) {
+function sampleTable(name, { columns, isNumber, rows }) {
   const included = columns[0]?.[1].map((_, row) => row) ?? [];
   const described = columns.map(([title, cells], place) => ({
     title,
@@ -36,44 +44,42 @@ function sampleTable({ columns, isNumber, rows }) {
     value: (row) => cells[row] || null,
   }));
   const isCut = included.length < rows;
-  return [table(described, included), isCut && make("p.warning", `The first ${included.length} of ${whole(rows)} rows.`)];
+  return [table(name, described, included), isCut && h("p.warning", `The first ${included.length} of ${whole(rows)} rows.`)];
 }
 
 const leftOut = (stream) => stream.logged - stream.steps.length - stream.unreadable;
 
-function side(run, sample) {
+function side(run, sample, chosenStep) {
   const stream = sample.runs[run.place];
-  const [step, number] = stream.steps.findLast(([at]) => at <= sample.step) ?? [];
-  const show = (item) => (item.source ? player(item, sample.key) : item.columns ? sampleTable(item) : make("pre", item.text));
-  return make(
+  const [step, number] = stream.steps.findLast(([at]) => at <= chosenStep) ?? [];
+  const show = (item, nth) => {
+    if (item.source) return player(`${nth} ${run.directory} ${sample.key}`, item, sample.key);
+    return item.columns ? sampleTable(`sample ${sample.key}`, item) : h("pre", item.text);
+  };
+  return h(
     "div",
-    isSeveral && make("div", runName(run), step !== undefined && make("span.note", ` step ${whole(step)}`)),
+    { key: run.directory },
+    isSeveral() && h("div", runName(run), step !== undefined && h("span.note", ` step ${whole(step)}`)),
     step !== undefined ? block(number).map(show) : stream.steps.length > 0 && note("Nothing yet at this step."),
-    leftOut(stream) > 0 && make("p.warning", `${whole(leftOut(stream))} of ${count(stream.logged, "step")} left out, for size.`),
-    stream.unreadable > 0 && make("p.warning", `${count(stream.unreadable, "step")} left out: a file is missing or unreadable.`),
+    leftOut(stream) > 0 && note(`${whole(leftOut(stream))} of ${count(stream.logged, "step")} left out, for size.`),
+    stream.unreadable > 0 && h("p.warning", `${count(stream.unreadable, "step")} left out: a file is missing or unreadable.`),
   );
 }
 
-function sampleCard(sample) {
-  const having = shownRuns().filter((run) => sample.runs[run.place].logged);
-  if (!having.length) return "";
-  const sides = lazily(make("div.sides"), () => fill(sides, having.map((run) => side(run, sample))));
-  const steps = having.flatMap((run) => sample.runs[run.place].steps.map(([step]) => step));
-  const slider = stepSlider(steps, sample, () => {
-    sides.style.minHeight = `${sides.offsetHeight}px`; // or the page would jump while pictures load
-    sides.draw();
-  });
-  return make("div.card", make("div.bar", make("h3", sample.key), slider), sides);
-}
-
-function showSamples() {
-  const samples = matching(report.samples);
+function samplesSection() {
+  const having = (sample) => shownRuns().filter((run) => sample.runs[run.place].logged);
+  const card = (sample) => {
+    const name = `sample ${sample.key}`;
+    const [step, slider] = stepSlider(name, having(sample).flatMap((run) => sample.runs[run.place].steps.map(([at]) => at)));
+    const sides = lazy("div.sides", name, () => having(sample).map((run) => side(run, sample, step)));
+    return h("div.card", { key: name }, h("div.bar", h("h3", sample.key), slider), sides);
+  };
+  const samples = matching(report.samples).filter((sample) => having(sample).length);
   const missing = report.samples.flatMap((sample) => sample.runs).reduce((sum, stream) => sum + leftOut(stream), 0);
   const { megabytes, steps } = report.limits;
   const budget = `A report holds up to ${megabytes} MB of media (--media-mb), and ${steps} steps of each key.`;
-  refill(
-    byId("samples"),
-    heading("Media", note(budget), missing > 0 && make("span.warning", `${count(missing, "step")} left out; the run directory has them.`)),
-    samples.length ? limited(make(isSeveral ? "div" : "div.cards.wide"), samples, 12, sampleCard) : note("No key matches the search."),
-  );
+  return [
+    heading("Media", missing > 0 && note(`${budget} The run directory has the other ${count(missing, "step")}.`)),
+    samples.length ? limited("samples", isSeveral() ? "div" : "div.cards.wide", samples, isSeveral() ? 3 : 6, card) : noMatch(),
+  ];
 }

@@ -1,0 +1,126 @@
+"""What the page says of failures in real jobs. One launch of four ranks makes all the runs."""
+
+import ctypes
+import os
+import socket
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import distlog
+from tests.support.logs import quiet
+from tests.support.ranks import Job, until
+
+
+def nan_in_ddp(rank, folder):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with quiet(folder / "nan", every=10) as log:
+        for step in range(1, 61):
+            x = torch.randn(8, 4) * (torch.nan if (rank, step) == (1, 34) else 1)
+            loss = (model(x) - 1).square().mean() + 1
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            log.scalar("loss", loss)
+            log.step()
+
+
+def timed_steps(log, steps, delay):
+    for _ in range(steps):
+        with log.timer("forward"):
+            time.sleep(delay(log.global_step))
+        with log.timer("backward"):
+            dist.barrier()
+        log.scalar("loss", 2 - log.global_step / 100)
+        log.step()
+
+
+def slow_then_moved(rank, folder):
+    with quiet(folder / "moved", every=5, config={"lr": 0.1}) as log:
+        timed_steps(log, 30, lambda step: 0.06 * (rank == 2))
+    dist.barrier()
+    socket.gethostname = lambda: f"node{7 + rank // 2}"
+    with quiet(folder / "moved", every=5, start_step=30, config={"lr": 0.01}) as log:
+        timed_steps(log, 30, lambda step: 0)
+
+
+def slow_start(rank, folder):
+    with quiet(folder / "healthy", every=5) as log:
+        timed_steps(log, 15, lambda step: 0.3 * (rank == 3 and step == 0))
+
+
+def segfault(rank, folder):
+    """The steps are so fast that the rank's last news is from long before its death."""
+    log = quiet(folder / "segfault", every=50)
+    for step in range(1, 124):
+        log.scalar("loss", torch.nan if (rank, step) == (0, 117) else 2 - step / 100)
+        log.scalar("lr", 0.5)
+        log.step(tokens=10)
+        if step == 100:
+            until(lambda: (folder / "segfault/metrics.jsonl").exists())
+            until(lambda: 100 in distlog.read(folder / "segfault").series("loss"))
+    dist.barrier()
+    if rank == 3:
+        ctypes.string_at(0)
+    time.sleep(100)  # until the launcher ends it
+
+
+def make_runs(rank, folder):
+    for job in (nan_in_ddp, slow_then_moved, slow_start, segfault):
+        socket.gethostname = lambda: f"node{rank // 2}"
+        job(rank, folder)
+        dist.barrier()
+
+
+def launch(folder):
+    with Job(4, make_runs, folder) as job:
+        assert job.wait([3]) == [-11]
+        for process in job.ranks[:3]:
+            os.kill(process.pid, 15)
+        job.wait()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(browser, tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("runs"))
+
+
+def test_a_nan_that_ddp_spread_is_placed_on_the_rank_that_had_it_first(runs, report_of):
+    report = report_of(runs / "nan")
+    assert "diverged" in report.text("#overview") and "rank 1 on node0" in report.text(".cause")
+    chart = report.chart("ranks", "loss")
+    assert "at step 34, on rank 1 on node0" in chart.card.inner_text()
+    assert chart.line("first not finite") == {34: 1}
+    assert "median rank: not finite" in chart.hover(55, 3)
+
+
+def test_a_slow_rank_is_blamed_on_the_host_that_it_had_then(runs, report_of):
+    report = report_of(runs / "moved")
+    chart = report.chart("ranks", "time/forward")
+    assert "rank 2 on node1" in chart.hover(12, 2) and "rank 2 on node8" in chart.hover(52, 2)
+    for section in ("#overview", "#ranks"):
+        text = report.text(section)
+        assert "rank 2 on node1 was slow in time/forward" in text and "node8" not in text
+        assert "to 30 of attempt 0" in text
+    assert report.page.locator("#ranks h3").first.inner_text() == "time/forward"
+    assert "node8" not in report.text("#time") and "lr: 0.1 → 0.01" in report.text("#runs")
+
+
+def test_a_slow_first_step_accuses_no_rank(runs, report_of):
+    report = report_of(runs / "healthy")
+    assert "node1 · 3" in report.chart("ranks", "time/forward").plot.text_content()
+    assert report.page.locator(".warning, .warnings, .cause").count() == 0
+
+
+def test_a_segfault_is_a_failure_at_the_step_where_the_others_stopped(runs, report_of):
+    report = report_of(runs / "segfault")
+    assert report.page.locator("#overview .status").inner_text() == "failed"
+    assert "rank 3 on node1" in report.text(".cause") and "Segmentation" in report.text(".cause")
+    chart = report.chart("overview", "loss")
+    assert list(chart.line("failure")) == [123] and 117 in chart.line("alert")
+    chart = report.chart("curves", "lr")
+    assert chart.line("lr, lacks ranks") == {123: 0.5} and "rank" in chart.hover(123, 0.5)
