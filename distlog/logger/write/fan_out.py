@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import functools
+import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -13,6 +15,7 @@ from distlog.logger.output_queue import OutputQueue, Stderr
 from distlog.logger.record.intake import Intake
 from distlog.media.draft import Files
 from distlog.run import media_files
+from distlog.run.reading.attached import AttachedRecords
 from distlog.run.records import Alert, Config, Media, Record, Row, RunInfo, Table
 from distlog.run.writing.directory import Facts, ForDisk, RunDirectory
 from distlog.run.writing.provenance import git_facts
@@ -46,6 +49,9 @@ class FanOut:
         self._for_sinks: list[Record] = []
         self._git_facts: list[Facts] = []
         self._git = start_thread("git", lambda: self._git_facts.append(Facts({"git": git_facts()})))
+        self._from_attached: queue.SimpleQueue[list[Record]] = queue.SimpleQueue()
+        self._is_closing = threading.Event()
+        self._follower = start_thread("attached", self._follow_attached) if sinks else None
 
     @property
     def is_congested(self) -> bool:
@@ -80,6 +86,8 @@ class FanOut:
         if self._for_disk:
             records, self._for_disk = self._for_disk, []
             self._disk.put(records)
+        while not self._from_attached.empty():
+            self._for_sinks += self._from_attached.get()
         if self._for_sinks:
             for output in self._sinks:
                 output.put(list(map(_own_copy, self._for_sinks)))
@@ -110,7 +118,10 @@ class FanOut:
 
     def close(self, time_left: Callable[[], float], last_alerts: Callable[[], None]) -> list[str]:
         """Close the sinks and then the directory, and return a phrase for each loss."""
+        self._is_closing.set()
         self._git.join(min(time_left() / 4, 2))
+        if self._follower:
+            self._follower.join(min(time_left() / 8, 1))
         self.flush()
         for output in self._sinks:
             output.close()
@@ -137,6 +148,24 @@ class FanOut:
             for output, count in lost.items()
             if count or not output.is_done
         ]
+
+    def _follow_attached(self) -> None:
+        """Pass on what attached processes write. A thread of its own, since the disk may hang."""
+        try:
+            self._directory.await_lock()
+        except Exception:  # the directory is another job's, which its own queue reports
+            return
+        attached = AttachedRecords(self._info.directory)
+        while True:
+            is_last = self._is_closing.is_set()
+            began = time.monotonic()
+            if records := attached.take_new():
+                self._from_attached.put(records)
+                self._intake.wake()
+            if is_last:
+                return
+            # Less often where there are many folders, or the file system is slow.
+            self._is_closing.wait(min(max(1, 20 * (time.monotonic() - began)), 30))
 
     def _queue_for(self, sink: Sink) -> OutputQueue:
         def open_sink() -> None:

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -14,53 +14,52 @@ from distlog.run.reading.columns import ATTACHED
 from distlog.run.reading.files import ATTACHED_FOLDER, Source, find_attached
 from distlog.run.records import Alert, Record, Row
 
-_Offsets = dict[
-    str, tuple[codec.Int64, codec.Int64]
-]  # in metrics.jsonl and events.jsonl, by folder
+_Offset = Annotated[int, msgspec.Meta(ge=0)]
+_Offsets = dict[str, tuple[_Offset, _Offset]]  # in metrics.jsonl and events.jsonl, by folder
 
 
 class AttachedRecords:
     """Gives each value and item once, whenever it was written, over all of a run's attempts.
 
-    Automatic keys and alerts are left out, since they describe another process.
+    A bookmark beside the attached folders notes how far earlier attempts have read. Automatic keys
+    and alerts are left out, since they describe another process.
     """
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._bookmark = directory / ATTACHED_FOLDER / ".sent.json"
-        self._sources: dict[str, Source] = {}
-        self._saved: _Offsets | None = None  # what the bookmark holds, once it has been read
+        self._sources: dict[str, Source] = {}  # by folder
 
-    def take_new(self) -> Iterator[Record]:
-        """Reads the disk, and may raise OSError. A bookmark notes how far the caller has taken."""
-        known = set(self._sources)
-        find_attached(self._directory, self._sources)
-        if not self._sources:
-            return
-        if self._saved is None:
-            self._saved = self._read_bookmark()
-        for folder in self._sources.keys() - known:
-            source = self._sources[folder]
-            source.metrics.offset, source.events.offset = self._saved.get(folder, (0, 0))
+    def take_new(self) -> list[Record]:
+        """In the order of writing. What a failing disk holds back comes with a later call."""
+        self._find_sources()
         records: list[Record] = []
         for source in self._sources.values():
-            records += (row for row in source.metrics.read(_parse_row) if row.values)
-            events = (logged.event for logged in source.new_events())
-            records += (event for event in events if not isinstance(event, Alert))
-        yield from sorted(records, key=lambda record: record.time)  # since the later value counts
+            with contextlib.suppress(OSError):
+                records.extend(row for row in source.metrics.read(_parse_row) if row.values)
+                events = (logged.event for logged in source.new_events())
+                records.extend(event for event in events if not isinstance(event, Alert))
+        if records:
+            self._save_bookmark()
+        return sorted(records, key=lambda record: record.time)
+
+    def _find_sources(self) -> None:
+        known = set(self._sources)
+        find_attached(self._directory, self._sources)
+        if new := self._sources.keys() - known:
+            with contextlib.suppress(OSError, *codec.MALFORMED):
+                offsets = msgspec.json.decode(self._bookmark.read_bytes(), type=_Offsets)
+                for folder in new & offsets.keys():
+                    source = self._sources[folder]
+                    source.metrics.offset, source.events.offset = offsets[folder]
+
+    def _save_bookmark(self) -> None:
         sources = self._sources.items()
         offsets = {folder: (one.metrics.offset, one.events.offset) for folder, one in sources}
-        if offsets != self._saved:
-            draft = self._bookmark.with_suffix(".new")
-            draft.write_bytes(msgspec.json.encode(offsets))
+        draft = self._bookmark.with_suffix(".new")
+        with contextlib.suppress(OSError):
+            draft.write_text(json.dumps(offsets))
             draft.replace(self._bookmark)
-            self._saved = offsets
-
-    def _read_bookmark(self) -> _Offsets:
-        with contextlib.suppress(OSError, *codec.MALFORMED):
-            offsets = msgspec.json.decode(self._bookmark.read_bytes(), type=_Offsets)
-            return {folder: pair for folder, pair in offsets.items() if min(pair) >= 0}
-        return {}
 
 
 def _parse_row(fields: dict[str, Any]) -> Row:
