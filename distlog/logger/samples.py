@@ -139,12 +139,17 @@ class SampleLogger:
             return True
         # Inside the phase of the same name, the Logger adds the prefix itself.
         prefix = "" if phase == split else f"{split}/"
-        with evaluating(model, autocast=self._autocast, seed=self._seed):
-            drawn = {
-                hook: _call_hook(getattr(owner, hook), batch, split, kwargs)
-                for hook, kwargs in self._kwargs.items()
-                if hasattr(owner, hook)
-            }
+        with self._log._pause():
+            with evaluating(model, autocast=self._autocast, seed=self._seed):
+                drawn = {
+                    hook: _call_hook(getattr(owner, hook), batch, split, kwargs)
+                    for hook, kwargs in self._kwargs.items()
+                    if hasattr(owner, hook)
+                }
+            self._log_drawn(drawn, prefix)
+        return True
+
+    def _log_drawn(self, drawn: Mapping[str, Any], prefix: str) -> None:
         for hook, items in drawn.items():
             if not isinstance(items, Mapping | None):
                 raise TypeError(f"{hook} returned a {type(items).__name__}; return a dict")
@@ -157,7 +162,6 @@ class SampleLogger:
                         "such as cmap= for latents, call log.images or log.video yourself"
                     )
                     raise
-        return True
 
     def _chosen(self, model: torch.nn.Module | None) -> torch.nn.Module:
         model = self._model if model is None else model

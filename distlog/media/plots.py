@@ -60,9 +60,8 @@ def heatmap_draft(
         if complaint := lettering.complaint(across + down):
             warn("font", f"{what}: {complaint}")
         bounds = choose_range(options[2] or None, None, None, what).bounds
-        return charts.heatmap(
-            values, across, down, () if isinstance(bounds, str) else bounds, colours
-        )
+        fixed: Any = None if bounds == "each" else bounds
+        return charts.heatmap(values, across, down, fixed, colours)
 
     return _plot(what, rows, shape, [across, down, bounds], draw)
 

@@ -57,6 +57,9 @@ class _Job:
     def fetch(self) -> bool:
         """Take the pieces off the device, if all have arrived. Safe to repeat."""
         waiting = self.downloads
+        # Data on the host may be logged during a graph capture, which asking an event would break.
+        if self.stream and self.stream.is_capturing():
+            return False
         if not all(one.has_arrived() for portion in waiting.values() for one in portion):
             return False
         for place, portion in waiting.items():
@@ -134,7 +137,7 @@ class MediaQueue:
             self._drop(job, "memory", "out of memory while converting it. Training goes on")
             return
         self._in_flight.add(job)
-        self._collect_unless_capturing()
+        self.collect()
 
     def accept(self, item: Files) -> None:
         """Take another rank's files, to be saved on the encoding thread. Never waits."""
@@ -155,12 +158,6 @@ class MediaQueue:
         self._ready.entries.clear()
         self._spares.clear()
         self._wake.put(None)
-
-    def _collect_unless_capturing(self) -> None:
-        # Data on the host may be logged during a graph capture, which asking an event would break.
-        oldest = self._in_flight.at(0)
-        if not (oldest and oldest[1].stream and oldest[1].stream.is_capturing()):
-            self.collect()
 
     def _warn(self, job: _Job, topic: str, text: str) -> None:
         # The intake would repeat it after a quiet spell, and media is often logged that seldom.
@@ -195,7 +192,7 @@ class MediaQueue:
                 )
                 self._drop(job, "full", reason)
                 return False
-            self._collect_unless_capturing()  # this thread's own copies may be what fills the queue
+            self.collect()  # this thread's own copies may be what fills the queue
             time.sleep(0.002)
         return True
 

@@ -47,6 +47,30 @@ def test_schedule_and_what_is_logged(tmp_path):
     assert [event.text for event in run.events if event.key == "val/prompts"] == ["a"]
 
 
+@pytest.mark.parametrize("samples_first", [False, True])
+def test_sampling_is_not_training_time(tmp_path, monkeypatch, samples_first):
+    now = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+
+    class Slow(nn.Module):
+        def log_images(self, batch):
+            now[0] += 60
+            return {"note": "slow"}
+
+    model = Slow()
+    with quiet(tmp_path, every=4) as log:
+        samples = SampleLogger(log, every=3)
+        for _ in range(12):
+            if samples_first:
+                samples(model, None)
+            now[0] += 2
+            log.step(tokens=100)
+            samples(model, None)
+    run = distlog.read(tmp_path)
+    assert run.series("time/step") == {4: 2, 8: 2, 12: 2}
+    assert run.series("rate/tokens") == {4: 50, 8: 50, 12: 50}
+
+
 def test_a_model_with_no_hooks_is_refused(tmp_path):
     with quiet(tmp_path) as log, pytest.raises(TypeError, match="neither log_images"):
         SampleLogger(log, every=1)(nn.Linear(1, 1), BATCH)
