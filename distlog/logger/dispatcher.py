@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from distlog.job.notice import internal_error
 from distlog.job.threads import start_thread
 from distlog.logger.ending.ending import Ending
+from distlog.logger.health.fingerprints import Fingerprinter
 from distlog.logger.health.probes.flight_recorder import recent_collectives
 from distlog.logger.health.probes.processes import stacks
 from distlog.logger.health.stalls import ANSWER_WITHIN, Whereabouts
@@ -36,6 +37,7 @@ class Dispatcher:
     intake: Intake
     events: EventQueue
     cutter: Cutter
+    fingerprinter: Fingerprinter
     role: Role
     clock: RunningClock
     rank_log: RankLog
@@ -68,7 +70,9 @@ class Dispatcher:
         while self._ending is None:
             self._round(self._pause())
         ending, cutter = self._ending, self.cutter
-        while ending.may_wait_for_device() and (not ending.is_sealed or cutter.has_work):
+        while ending.may_wait_for_device() and (
+            not ending.is_sealed or cutter.has_work or self.fingerprinter.has_work
+        ):
             self._round(0 if self._has_more else _HURRIED)
         self._round(0, force=True)
         while self._has_more and ending.time_left() > _RESERVED_FOR_OUTPUTS:
@@ -168,6 +172,8 @@ class Dispatcher:
                 self.role.send(item)
         if for_log:
             self._log.put(for_log)
+        for fingerprints in self.fingerprinter.arrived():
+            self.role.send(fingerprints)
 
     def _say_whereabouts(self, wants_stacks: bool) -> None:
         step = self.intake.step()

@@ -18,6 +18,7 @@ from distlog.logger.arguments import Options
 from distlog.logger.dispatcher import Dispatcher
 from distlog.logger.ending.ending import Ending
 from distlog.logger.ending.fatal import FatalStacks
+from distlog.logger.health.fingerprints import Fingerprinter
 from distlog.logger.health.probes.processes import machine_id
 from distlog.logger.output_queue import Stderr
 from distlog.logger.rank_log import RankLog
@@ -66,6 +67,7 @@ class Live:
         self.has_stopped = False
         self.fatal_stacks = FatalStacks()
         self.media = MediaQueue(intake, options.timeout, lambda files: role.send_files(files))
+        self.fingerprinter = Fingerprinter(self.place, size if len(self.ranks) > 1 else 1)
         self._finder = finder
         self._recorder = recorder
         self._intake = intake
@@ -80,9 +82,12 @@ class Live:
             functools.partial(finder.connect, *where),
             functools.partial(finder.connect_apart, *where),
         )
+        hello = self._hello(options.every)
         role: Role
         if self.is_writer:
-            role = self._writer = self._start_writer(options, size, connections, clock, stderr)
+            role = self._writer = self._start_writer(
+                options, size, hello, connections, clock, stderr
+            )
             rank_log.settle(None)
         elif self.ranks:
             outbox = Outbox(own, ranks, connections, clock, intake.wake)
@@ -91,7 +96,7 @@ class Live:
             role, recorder.events = Bystander(stderr), DiscardedEvents()
             rank_log.settle(None)
             options = dataclasses.replace(options, system=False)
-        role.send(self._hello(options.every))
+        role.send(hello)
         is_first_here = set(ranks).isdisjoint(range(own - local, own))
         self._gauges = Gauges(options, intake, samples_host=is_first_here)
         if options.signals:
@@ -103,6 +108,7 @@ class Live:
             intake=intake,
             events=recorder.events,
             cutter=Cutter(own, recorder, options.every, options.is_watched, self._gauges, role),
+            fingerprinter=self.fingerprinter,
             role=role,
             clock=clock,
             rank_log=rank_log,
@@ -184,6 +190,7 @@ class Live:
         self,
         options: Options,
         size: int,
+        hello: Hello,
         connections: Connections,
         clock: RunningClock,
         stderr: Stderr,
@@ -195,9 +202,7 @@ class Live:
             schedule = every.n, bool(every.warmup), bool(every.first)
             welcome = Welcome(str(options.directory), attempt.info.run_id, schedule)
             inbox = Inbox(self.ranks, welcome, connections, clock, self._intake.wake)
-        return Writer(
-            options, self.ranks, self.place, self._intake, attempt, inbox, self.media.accept
-        )
+        return Writer(options, self.ranks, hello, self._intake, attempt, inbox, self.media.accept)
 
     def _hello(self, every: Every) -> Hello:
         visible = visible_copies() if self.place is None and len(self.ranks) > 1 else None

@@ -244,6 +244,18 @@ class Logger(MediaCalls):
             self._recorder(keeps_values=False).flush()
         self._runtime.intake.wake()
 
+    @eager
+    def check_replicas(self, what: object) -> None:
+        """Have the writer compare the ranks that should hold the same bits, for a `drift` alert.
+
+        Local; never waits for the device. `what` is a module, whose buffers are left out, or a
+        dict of modules, tensors and numbers. Call it at the same step on every rank.
+        """
+        with self._runtime.recorder.lock:
+            count = self._recorder(keeps_values=False).count
+        if isinstance(live := self._runtime.stage, Live):
+            live.fingerprinter.send(what, count)
+
     @contextlib.contextmanager
     def phase(self, name: str, *, step: int | None = None) -> Iterator[StreamingMeans]:
         """A block whose values go to a point, with the prefix `name/` and times of its own.

@@ -1,6 +1,6 @@
 """The writer's half of `check_replicas`: comparing fingerprints that should be equal. Pure."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -53,6 +53,7 @@ class DriftDetector:
         self._world_size = world_size
         self._checks: dict[tuple[int, int], _Check] = {}  # by step and call, the oldest first
         self._size = 0
+        self._dues: deque[tuple[float, tuple[int, int]]] = deque()  # with the checks' keys
         self._reported: list[set[str]] = []  # the names in each drift so far
 
     def add(self, rank: int, sent: Fingerprints, now: float) -> list[Drift]:
@@ -67,6 +68,7 @@ class DriftDetector:
         check.parts[rank] = sent.part
         if check.due is None:
             check.due = now + PATIENCE
+            self._dues.append((check.due, key))
         size = _BYTES_FOR_EACH
         for section in sent.sections:
             if section not in check.senders:
@@ -82,8 +84,12 @@ class DriftDetector:
 
     def overdue(self, now: float) -> list[Drift]:
         """Compares the ranks that have come, for checks that still lack some. Infinity is all."""
-        due = [one for one in self._checks.values() if one.due is not None and one.due <= now]
-        return [drift for check in due for drift in self._judge(check)]
+        drifts = []
+        while self._dues and self._dues[0][0] <= now:
+            due, key = self._dues.popleft()
+            if (check := self._checks.get(key)) and check.due == due:
+                drifts += self._judge(check)
+        return drifts
 
     def _retire(self, key: tuple[int, int]) -> list[Drift]:
         check = self._checks.pop(key)

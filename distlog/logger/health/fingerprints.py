@@ -4,11 +4,12 @@ Host memory is hashed at once. A device reduces each tensor to a few thousand by
 travel to the host as logged values do and are hashed there by a background thread.
 """
 
+import functools
 import itertools
 import json
 import numbers
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +20,7 @@ import xxhash
 
 from distlog.job.checks import check_nesting
 from distlog.job.device import streams
-from distlog.job.device.readback import Array, Readback, has_passed
+from distlog.job.device.readback import Array, Fence, Readback, has_passed
 from distlog.job.device.tensors import from_array, is_dtensor, plain
 from distlog.job.device.transfer import as_bytes
 from distlog.job.mesh import Place, visible_stage
@@ -27,6 +28,7 @@ from distlog.job.parameters import Parameters
 
 _PIECE = 2**24  # bytes; a piece is copied at most twice, if it is neither dense nor aligned
 _ROW = 256  # words
+_MOST_WAITING = 1_000  # calls
 
 _Part: TypeAlias = bytes | Array | torch.Tensor
 
@@ -47,10 +49,13 @@ class Section(msgspec.Struct, frozen=True, array_like=True):
     digests: bytes  # eight for each name
 
     def names(self) -> list[str]:
-        return list(json.loads(zlib.decompress(self.packed_names)))
+        try:
+            return list(json.loads(zlib.decompress(self.packed_names)))
+        except zlib.error as error:
+            raise ValueError(f"damaged names: {error}") from None
 
 
-class Fingerprints(msgspec.Struct, frozen=True, array_like=True):
+class Fingerprints(msgspec.Struct, frozen=True, array_like=True, tag=True):
     """What one rank sends for one call."""
 
     step: int
@@ -69,15 +74,14 @@ class FingerprintsOnTheirWay:
     """Makes no device call, so any thread may use it."""
 
     def __init__(
-        self, heading: Fingerprints, values: dict[Holders, list[_Value]], readback: Readback
+        self, heading: Fingerprints, values: dict[Holders, list[_Value]], fence: Fence
     ) -> None:
         self._heading = heading
         self._values = values
-        self._readback = readback  # owns the arrays' memory
-        self.fence = readback.fence()
+        self._fence = fence
 
     def has_arrived(self) -> bool:
-        return has_passed(self.fence)
+        return has_passed(self._fence)
 
     def finish(self) -> Fingerprints:
         sections = []
@@ -92,10 +96,29 @@ class Fingerprinter:
     """One rank's calls of `check_replicas`."""
 
     def __init__(self, place: Place | None, world_size: int) -> None:
-        self._has_mesh = place is not None
-        self._part = place.model_part if place else visible_stage()
+        self._place = place
         self._world_size = world_size
         self._calls: Counter[int] = Counter()  # at the latest step
+        # Any recording thread appends, and the dispatcher takes. If that is stuck, the oldest go.
+        self._on_their_way: deque[FingerprintsOnTheirWay] = deque(maxlen=_MOST_WAITING)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._on_their_way)
+
+    @functools.cached_property
+    def _part(self) -> tuple[int, ...]:
+        return self._place.model_part if self._place else visible_stage()
+
+    def send(self, what: object, step: int) -> None:
+        self._on_their_way.append(self.take(what, step))
+
+    def arrived(self) -> Iterator[Fingerprints]:
+        """For the dispatcher."""
+        for _ in range(len(self._on_their_way)):
+            if not self._on_their_way[0].has_arrived():
+                return
+            yield self._on_their_way.popleft().finish()
 
     def take(self, what: object, step: int) -> FingerprintsOnTheirWay:
         values = self._values(what)
@@ -103,9 +126,9 @@ class Fingerprinter:
         readback = Readback()
         for value in itertools.chain(*values.values()):
             value.parts[:] = [_shortened(part, readback) for part in value.parts]
-        heading = Fingerprints(step, self._calls[step], self._part, self._has_mesh, [])
+        heading = Fingerprints(step, self._calls[step], self._part, bool(self._place), [])
         self._calls = Counter({step: heading.call + 1})
-        return FingerprintsOnTheirWay(heading, values, readback)
+        return FingerprintsOnTheirWay(heading, values, readback.fence())
 
     def _values(self, what: object) -> dict[Holders, list[_Value]]:
         """Views of the values that another rank may hold too. Nothing is copied or read."""
@@ -139,7 +162,7 @@ class Fingerprinter:
         index = tuple(at if dim in split else slice(None) for dim, at in enumerate(coordinates))
         with torch.device("cpu"):  # a newer mesh builds this tensor on the default device
             copies = mesh.mesh[index].flatten().tolist()
-        has_copies_outside = self._has_mesh and mesh.size() < self._world_size
+        has_copies_outside = self._place is not None and mesh.size() < self._world_size
         if len(copies) == 1 and not has_copies_outside:
             return None
         return Holders(min(copies), tuple(coordinates[dim] for dim in split))

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import msgspec
 
 from distlog.job.mesh import Place
+from distlog.logger.health.fingerprints import Fingerprints
 from distlog.logger.health.stalls import Whereabouts
 from distlog.logger.send.partial import ExactAmounts, Heading, Partial, Report, Start
 from distlog.media.draft import Files
@@ -63,9 +64,11 @@ class _Event(msgspec.Struct, array_like=True, tag=True):
     line: bytes  # as in events.jsonl, since a user's text need not be valid UTF-8
 
 
-Item: TypeAlias = Hello | Start | Ask | Answer | Whereabouts | Files | Config | codec.Event
+Item: TypeAlias = (
+    Hello | Start | Ask | Answer | Whereabouts | Fingerprints | Files | Config | codec.Event
+)
 _decode = msgspec.msgpack.Decoder(
-    Parcel | Hello | Start | Ask | Answer | Whereabouts | _Media | _Event
+    Parcel | Hello | Start | Ask | Answer | Whereabouts | Fingerprints | _Media | _Event
 ).decode
 
 

@@ -1,51 +1,142 @@
 """Under model parallelism several ranks report the same samples, which must count once."""
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from distlog.job.mesh import Place
+from distlog.job.naming import name_ranks
 from distlog.logger.send.partial import add_amounts
+from distlog.primitives.stats import tables
+from distlog.primitives.stats.tables import Table
+
+AmountsByRank: TypeAlias = Mapping[int, Mapping[str, float]]
+Visible: TypeAlias = tuple[str, int]  # a model-parallel dimension, and the first rank along it
+
+
+class Doubt(NamedTuple):
+    """What a `mesh` alert says."""
+
+    message: str
+    ranks: list[int]
 
 
 class Copies:
-    """Which ranks are copies of each other. With no mesh, none are."""
+    """Which ranks are copies of each other. With no mesh none are, but some may look like it."""
 
-    def __init__(self, highest_rank: int, own_place: Place | None) -> None:
+    def __init__(
+        self, highest_rank: int, own_place: Place | None, own_visible: Visible | None = None
+    ) -> None:
         self.exist = bool(own_place and own_place.same_data)
-        self.replica_of = np.arange(highest_rank + 1)  # the first rank heard of among its copies
-        self._firsts: dict[tuple[int, ...], int] = {}
+        self.keeps_ranks_apart = self.exist or own_visible is not None  # in a row's tables
+        self._own_place = own_place
+        self._suspect_dim = own_visible and own_visible[0]  # until an alert has named it
+        self._replica_of = np.arange(highest_rank + 1)  # a rank that stands for its copies
+        self._firsts: dict[tuple[int, ...], int] = {}  # those ranks, by replica
+        self._rank_at: dict[Place, int] = {}
 
-    def note(self, rank: int, place: Place) -> None:
-        self.replica_of[rank] = self._firsts.setdefault(place.replica, rank)
+    def note(self, rank: int, place: Place | None, visible: Visible | None) -> Doubt | None:
+        """From a rank's first message. No rank can see by itself that its mesh fits the others'."""
+        own = self._own_place
+        if place is None:
+            if visible and self._suspect_dim:
+                self._replica_of[rank] = visible[1]
+            return None
+        if own is None or (own.dims, own.same_data) != (place.dims, place.same_data):
+            message = (
+                f"rank {rank} has {_shape(place)}, but the writer has {_shape(own)}, so counts may "
+                "be wrong; pass the same mesh= and same_data= on every rank"
+            )
+            return Doubt(message, [rank])
+        self._replica_of[rank] = self._firsts.setdefault(place.replica, rank)
+        if (other := self._rank_at.setdefault(place, rank)) == rank:
+            return None
+        ranks = sorted([other, rank])
+        message = (
+            f"{name_ranks(ranks)} have the same place in the mesh ({place.text}), so "
+            "counts may be wrong; give mesh= this rank's coordinate along every dimension"
+        )
+        return Doubt(message, ranks)
 
-    def once_each(
-        self, by_rank: Mapping[int, Mapping[str, float]]
-    ) -> Iterable[Mapping[str, float]]:
-        """Each replica's amounts, from whichever copy gave any."""
+    def merge(self, parts: list[Table]) -> tuple[list[Table], Doubt | None]:
+        """A row's tables, with each replica's samples once."""
+        if self.exist:
+            merged, differing = tables.count_once(parts, self._replica_of)
+            return merged, next((_differ(repr(k), two) for k, two in differing.items()), None)
+        if not self.keeps_ranks_apart:
+            return parts, None
+        merged = tables.merge(parts)
+        if self._suspect_dim and (counts := _counts(merged)):
+            once, differing = tables.count_once(parts, self._replica_of)
+            for key, count in _counts(once).items():
+                if key not in differing and abs(counts[key]) > 1.25 * abs(count):
+                    return merged, self._multiplied(f"counts for {key!r}", [])
+        return merged, None
+
+    def total(self, by_rank: AmountsByRank) -> dict[str, float]:
+        """Of `step()`'s amounts: each replica's, from whichever copy gave any."""
         if not self.exist:
-            return by_rank.values()
-        replica_of = self.replica_of.tolist()
+            return add_amounts(by_rank.values())
+        replica_of = self._replica_of.tolist()
         by_replica: dict[int, Mapping[str, float]] = {}
         for rank, own in by_rank.items():
             other = by_replica.setdefault(replica_of[rank], own)
             if other != own:
                 larger = {u: max(own.get(u, 0), other.get(u, 0)) for u in {**other, **own}}
                 by_replica[replica_of[rank]] = larger
-        return by_replica.values()
+        return add_amounts(by_replica.values())
 
-    def total(self, by_rank: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
-        return add_amounts(self.once_each(by_rank))
+    def check_amounts(self, by_rank: AmountsByRank) -> Doubt | None:
+        """Copies should give equal amounts, and ranks that are not said to be copies should not."""
+        for unit, ranks, are_equal in self._pairs(by_rank):
+            if self.exist and not are_equal:
+                return _differ(unit, ranks)
+            # Ranks that take care to count each token once may still give equal shares of FLOPs.
+            if not self.exist and are_equal and (unit != "flops" or len(by_rank[ranks[0]]) == 1):
+                return self._multiplied(unit, ranks)
+        return None
 
-    def differing(self, by_rank: Mapping[int, Mapping[str, float]]) -> dict[str, tuple[int, int]]:
-        """The units for which two copies gave different amounts, each with two such ranks."""
-        found: dict[str, tuple[int, int]] = {}
-        replica_of = self.replica_of.tolist() if self.exist else None
+    def _pairs(self, by_rank: AmountsByRank) -> Iterable[tuple[str, tuple[int, int], bool]]:
+        """Each amount that a copy gave, beside the first that its replica gave of that unit."""
+        if not (self.exist or self._suspect_dim):
+            return
+        replica_of = self._replica_of.tolist()
         givers: dict[tuple[int, str], int] = {}
-        for rank, own in by_rank.items() if replica_of else ():
+        for rank, own in by_rank.items():
             for unit, amount in own.items():
-                if amount and replica_of:
-                    other = givers.setdefault((replica_of[rank], unit), rank)
-                    if abs(by_rank[other][unit] - amount) > 1e-6 * amount:
-                        found.setdefault(unit, (other, rank))
-        return found
+                if amount and (other := givers.setdefault((replica_of[rank], unit), rank)) != rank:
+                    yield unit, (other, rank), abs(by_rank[other][unit] - amount) <= 1e-6 * amount
+
+    def _multiplied(self, what: str, ranks: Iterable[int]) -> Doubt:
+        message = (
+            f"ranks that differ only along {self._suspect_dim!r} give the same {what}, which are "
+            "added up as if from different samples; pass mesh= to the Logger to count them once"
+        )
+        self._suspect_dim = None
+        return Doubt(message, sorted(ranks))
+
+
+def _counts(merged: list[Table]) -> dict[str, float]:
+    """Each sum, and the number of samples in each distribution."""
+    counts: dict[str, float] = {}
+    for table in merged:
+        for key, value, weight in (
+            table.states() if table.op in ("sum", tables.DISTRIBUTION) else ()
+        ):
+            if key[0] != "_":
+                counts[key] = counts.get(key, 0) + (value if table.op == "sum" else weight)
+    return counts
+
+
+def _differ(what: str, ranks: tuple[int, int]) -> Doubt:
+    message = (
+        f"{name_ranks(ranks)} are copies in the mesh, but their sums of {what} "
+        "differ, and only one counts; if each counts its own share, leave that dimension out of "
+        "same_data="
+    )
+    return Doubt(message, sorted(ranks))
+
+
+def _shape(place: Place | None) -> str:
+    return f"the mesh {place.dims} with same_data={list(place.same_data)}" if place else "no mesh"

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from distlog.logger.send.partial import Heading, Partial, Report
 from distlog.logger.write.automatic import Automatic, summarise
-from distlog.logger.write.copies import Copies
+from distlog.logger.write.copies import Copies, Doubt
 from distlog.primitives.collectives.rollcall import contrast
 from distlog.primitives.stats import tables
 from distlog.primitives.stats.sketch import Bins
@@ -80,11 +80,9 @@ def finish(
     )
 
 
-def _checked(merged: list[Table], copies: Copies) -> tuple[list[Table], list[Finding]]:
-    mistakes = []
-    if copies.exist:
-        merged, differing = tables.count_once(merged, copies.replica_of)
-        mistakes += [copies_differ(repr(key), ranks) for key, ranks in differing.items()]
+def _checked(parts: list[Table], copies: Copies) -> tuple[list[Table], list[Finding]]:
+    merged, doubt = copies.merge(parts)
+    mistakes = mesh_findings(doubt)
     if conflicts := tables.conflicts(merged):
         merged = tables.select(merged, lambda key: key not in conflicts)
         for key, ops in conflicts.items():
@@ -94,10 +92,6 @@ def _checked(merged: list[Table], copies: Copies) -> tuple[list[Table], list[Fin
     return merged, mistakes
 
 
-def copies_differ(what: str, ranks: tuple[int, int]) -> Finding:
-    message = (
-        f"ranks {min(ranks)} and {max(ranks)} are copies in the mesh, but their sums of {what} "
-        "differ, and only one counts; if each counts its own share, leave that dimension out of "
-        "same_data="
-    )
-    return Finding("mesh", message, sorted(ranks), once="copies")
+def mesh_findings(doubt: Doubt | None) -> list[Finding]:
+    """One cause often shows in many keys, so they all share one alert."""
+    return [Finding("mesh", doubt.message, doubt.ranks, once="copies")] if doubt else []

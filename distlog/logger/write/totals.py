@@ -20,7 +20,7 @@ from distlog.logger.send.partial import (
     for_the_store,
 )
 from distlog.logger.write.copies import Copies
-from distlog.logger.write.rows import DraftRow, Finding, copies_differ
+from distlog.logger.write.rows import DraftRow, Finding, mesh_findings
 from distlog.run.writing.history import Earlier
 
 _MOST_REMEMBERED = 50_000  # windows, over all ranks
@@ -35,7 +35,6 @@ class RunningTotals:
     def __init__(self, ranks: Sequence[int], copies: Copies, *, may_hide_rows: bool) -> None:
         self.start = Start()  # these two are set before the first window's row
         self.earlier = Earlier()
-        self.visible_copies: dict[int, tuple[str, int]] = {}  # as in `Hello`, by rank
         self.latest: tuple[int, Totals] | None = None  # of the highest whole row
         self._copies = copies
         self._may_hide_rows = may_hide_rows
@@ -84,8 +83,9 @@ class RunningTotals:
                 self.latest = step, totals
         while self._to_say:
             yield self._to_say.pop(0)
-        if self._copies.exist or self.visible_copies:
-            yield from self._check_copies({rank: as_numbers(own) for rank, own in known.items()})
+        if self._copies.keeps_ranks_apart:
+            by_rank = {rank: as_numbers(own) for rank, own in known.items()}
+            yield from mesh_findings(self._copies.check_amounts(by_rank))
 
     def _of_each_rank(
         self, step: int, known: Mapping[int, ExactAmounts]
@@ -99,22 +99,6 @@ class RunningTotals:
                 return None
             found[rank] = as_numbers(own or {})
         return found
-
-    def _check_copies(self, by_rank: dict[int, dict[str, float]]) -> Iterator[Finding]:
-        for unit, ranks in self._copies.differing(by_rank).items():
-            yield copies_differ(unit, ranks)
-        for rank, (dim, first) in self.visible_copies.items():
-            own, other = by_rank.get(rank, {}), by_rank.get(first, {})
-            units = [unit for unit, amount in own.items() if amount and other.get(unit) == amount]
-            if rank != first and units:
-                message = (
-                    f"ranks {first} and {rank} differ only along {dim!r} and give the same "
-                    f"{units[0]}, so totals, rates and sums count them twice; pass mesh= to the "
-                    "Logger"
-                )
-                self.visible_copies = {}
-                yield Finding("mesh", message, [first, rank])
-                return
 
     def _saved_totals(self) -> dict[str, float]:
         """From the checkpoint, unless it had to guess and the directory knows better."""

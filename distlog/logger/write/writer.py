@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from distlog.job.mesh import Place
 from distlog.job.naming import name_ranks
 from distlog.job.notice import describe, internal_error
 from distlog.job.ranks import has_process_group, world_size
@@ -16,6 +15,8 @@ from distlog.logger.arguments import Options
 from distlog.logger.ending.ending import Ending
 from distlog.logger.ending.endings import is_interactive
 from distlog.logger.health.deaths import DeathWatch
+from distlog.logger.health.drift import Drift, DriftDetector
+from distlog.logger.health.fingerprints import Fingerprints
 from distlog.logger.health.phases import PhaseWatch
 from distlog.logger.health.probes.processes import is_running, machine_id
 from distlog.logger.health.stalls import StallWatch, Whereabouts
@@ -34,7 +35,7 @@ from distlog.logger.write.pending import Ready
 from distlog.logger.write.pipeline import Pipeline
 from distlog.logger.write.points import Points
 from distlog.logger.write.roster import Roster
-from distlog.logger.write.rows import Finding
+from distlog.logger.write.rows import Finding, mesh_findings
 from distlog.logger.write.totals import RunningTotals
 from distlog.logger.write.windows import Windows
 from distlog.media.draft import Files
@@ -53,7 +54,7 @@ class Writer:
         self,
         options: Options,
         ranks: Sequence[int],
-        place: Place | None,
+        own: Hello,
         intake: Intake,
         attempt: Attempt,
         inbox: Inbox | None,
@@ -73,9 +74,11 @@ class Writer:
         heartbeat = mailbox.heartbeat_interval(len(ranks))
         lag = heartbeat + 2.5 * mailbox.poll_interval(len(ranks))  # a dispatcher, then a poll
         self._roster = roster = Roster(ranks, max(options.timeout, 2 * lag))
-        self._copies = copies = Copies(ranks[-1], place)
-        self._points = Points(roster, options.row_timeout, copies.exist)
-        self._windows = Windows(roster, options.row_timeout, self._points.keys_at, copies.exist)
+        self._copies = copies = Copies(ranks[-1], own.place, own.visible_copies)
+        self._points = Points(roster, options.row_timeout, copies.keeps_ranks_apart)
+        self._windows = Windows(
+            roster, options.row_timeout, self._points.keys_at, copies.keeps_ranks_apart
+        )
         self._checkpoints = Checkpoints(roster)
         self.totals = RunningTotals(ranks, copies, may_hide_rows=is_interactive())
         self._pipeline = Pipeline(
@@ -90,6 +93,7 @@ class Writer:
         self._starts = StartWatch(attempt.info.last_step > 0)
         self._phases = PhaseWatch(roster, lag)
         self._deaths = DeathWatch(roster, heartbeat, self._is_running)
+        self._drifts = DriftDetector(len(ranks))
         self._machine = machine_id()
         self._hellos: dict[int, Hello] = {}
         self._greeted = 0  # how many of those run.json has
@@ -142,6 +146,8 @@ class Writer:
             self._alert(self._starts.see(rank, item))
         elif isinstance(item, Whereabouts):
             self._stalls.note_answer(rank, item)
+        elif isinstance(item, Fingerprints):
+            self._compare_replicas(rank, item)
         elif isinstance(item, Files):
             self._on_files(item)
         elif isinstance(item, Config):
@@ -171,9 +177,18 @@ class Writer:
         if place := hello.place:
             self._roster.places[rank] = place
             self._roster.stages[rank] = place.stage
-            self._copies.note(rank, place)
-        elif hello.visible_copies:
-            self.totals.visible_copies[rank] = hello.visible_copies
+        self._alert(mesh_findings(self._copies.note(rank, place, hello.visible_copies)))
+
+    def _compare_replicas(self, rank: int, fingerprints: Fingerprints) -> None:
+        try:
+            self._name_drifts(self._drifts.add(rank, fingerprints, self._now))
+        except messages.MALFORMED as error:
+            self._malformed(rank, error)
+
+    def _name_drifts(self, drifts: list[Drift]) -> None:
+        for drift in drifts:
+            message = drift.message(self._roster.where)
+            self._alert([Finding("drift", message, drift.ranks, drift.step, key=drift.names[0])])
 
     def _take(self, delivery: Delivery) -> None:
         for rank in delivery.malformed:
@@ -204,7 +219,9 @@ class Writer:
     def _take_parcels(self, heading: Heading, parcels: dict[int, Parcel]) -> None:
         try:
             partial = messages.unpack_parcels(
-                list(parcels), list(parcels.values()), keeps_ranks_apart=self._copies.exist
+                list(parcels),
+                list(parcels.values()),
+                keeps_ranks_apart=self._copies.keeps_ranks_apart,
             )
         except messages.MALFORMED as error:
             if len(parcels) == 1:
@@ -312,6 +329,7 @@ class Writer:
             )
             self._alert([Finding("step_mismatch", message, step=step, once="back", key=key)])
         self._alert(self._phases.check(self._now, final=final))
+        self._name_drifts(self._drifts.overdue(math.inf if final else self._now))
 
     def _late(self, step: int, ranks: list[int], final: bool) -> Finding:
         when = "before the writer closed" if final else "in time"
