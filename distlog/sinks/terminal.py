@@ -34,23 +34,24 @@ class Terminal:
         self._opened = time.monotonic()
 
     def show_row(self, row: Row, shown: Reading) -> None:
-        """The step on the left, and beside it the values in columns, with the speed below them."""
+        """The step on the left, and beside it the values and the speed, on one line if they fit."""
         prefix = f"{row.phase}/" if row.phase else ""
         cells = []
         for key, value in shown.values.items():
             text = seconds(value) if is_timing(key, row.values) else number(value)
             name = one_line(key.removeprefix(prefix))
-            cells.append(Text.assemble((name, "cyan"), " ", (f"{text:7}", "bold"), overflow="fold"))
-        remarks = [Text(words, "dim") for words in shown.speed]
-        remarks += [Text(words, "yellow") for words in shown.standouts]
+            cells.append(Text.assemble((name, "cyan"), " ", (f"{text:8}", "bold"), overflow="fold"))
         if shown.left_out:
-            remarks.append(Text(f"({shown.left_out}; see Console(keys=))", "dim"))
+            cells.append(Text(f"({shown.left_out}; see Console(keys=))", "dim"))
+        speed = [Text(words, "dim") for words in shown.speed]
+        standouts = [Text(words, "yellow") for words in shown.standouts]
         steps = f"{row.step:,}".rjust(len(f"{self._info.total_steps or 0:,}"))
         heading = Text(f"{one_line(row.phase or 'step'):4} {steps}", "magenta" if row.phase else "")
         heading.pad_right(2)
         room = self._rich.width - heading.cell_len
-        fits = sum(one.cell_len + 2 for one in cells + remarks) <= room
-        groups = [cells + remarks] if fits else [cells, remarks]
+        groups = [cells, speed, standouts]
+        if sum(one.cell_len + 2 for group in groups for one in group) <= room:
+            groups = [cells + speed + standouts]
         grid = Table.grid()
         grid.add_column(no_wrap=True, max_width=self._rich.width // 2)
         grid.add_column(width=max(room, self._rich.width // 2))
