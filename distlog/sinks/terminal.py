@@ -41,17 +41,16 @@ class Terminal:
             text = seconds(value) if is_timing(key, row.values) else number(value)
             name = one_line(key.removeprefix(prefix))
             cells.append(Text.assemble((name, "cyan"), " ", (f"{text:8}", "bold"), overflow="fold"))
-        if shown.left_out:
-            cells.append(Text(f"({shown.left_out}; see Console(keys=))", "dim"))
+        note = [Text(f"({shown.left_out}; see Console(keys=))", "dim")] * bool(shown.left_out)
         speed = [Text(words, "dim") for words in shown.speed]
         standouts = [Text(words, "yellow") for words in shown.standouts]
         steps = f"{row.step:,}".rjust(len(f"{self._info.total_steps or 0:,}"))
         heading = Text(f"{one_line(row.phase or 'step'):4} {steps}", "magenta" if row.phase else "")
         heading.pad_right(2)
         room = self._rich.width - heading.cell_len
-        groups = [cells, speed, standouts]
+        groups = [cells, note, speed, standouts]
         if sum(one.cell_len + 2 for group in groups for one in group) <= room:
-            groups = [cells + speed + standouts]
+            groups = [cells + note + speed + standouts]
         grid = Table.grid()
         grid.add_column(no_wrap=True, max_width=self._rich.width // 2)
         grid.add_column(width=max(room, self._rich.width // 2))

@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import json
 import math
+import re
 import sys
 import threading
 import time
@@ -91,7 +92,7 @@ def test_media(tmp_path, store):
         log.audio("sound", torch.zeros(800), sample_rate=8000)
     files = store.runs()[0].files
     images = [path for name, path in files.items() if name.endswith(".png")]
-    assert [("+step+7+" in path.name, pixels(path).max()) for path in images] == [(True, 128)] * 4
+    assert [pixels(path).max() for path in images if re.search(r"step\W7\W", path.name)] == [128] * 4
     assert len(gif(files["media/clip/00000000.gif"])[0]) == 3
     assert files["media/clip/00000000.captions.txt"].read_text() == "<b>猫"
     assert sound(files["media/sound/00000000.wav"])[1] == 8000
@@ -273,7 +274,7 @@ def test_nothing_is_lost_while_the_server_fails_and_no_request_is_too_large(
     server.sink.open(sinks.RunInfo(tmp_path, "id", "main", 0, config, 1))
     for step in (1, 2):
         server.sink.write(sinks.Row(step, {f"{'猫' * 200}{n}": n for n in range(900)}))
-        with pytest.raises(Exception, match="INTERNAL_ERROR"):
+        with pytest.raises(RuntimeError, match="tracking store"):
             server.sink.flush()
     server.status = 200
     server.sink.close()

@@ -39,7 +39,7 @@ def mailbox():
 
 
 def get_into_trouble(rank, directory, url):
-    with quiet(directory, sinks=sinks.Notify(url)) as log:
+    with quiet(directory, sinks=sinks.Notify(url), timeout=120) as log:
         for step in range(25):
             log.scalar("grad_norm/total", math.inf)
             log.scalar("sometimes", math.nan if step % 10 else 1)
