@@ -10,6 +10,8 @@ import types
 from importlib.machinery import ModuleSpec
 from typing import Any, Self
 
+from distlog.run import manifest
+
 # The modules of 0.1.0 and 0.2.0 that pickles can name, by package. Their public names are now
 # found in `distlog` or `distlog.sinks`.
 _OLD_MODULES = {
@@ -26,7 +28,7 @@ _OLD_MODULES = {
     "sinks": "console memory mlflow notify tensorboard wandb",
 }
 # Private classes whose data the `__setstate__` of a Run or a Timer takes over.
-_OLD_PARTS = ("Columns", "Heads", "History", "Lines", "Mark", "RankFile", "_Part")
+_OLD_PARTS = ("Columns", "Heads", "History", "Lines", "Mark", "RankFile", "Writer", "_Part")
 
 
 class _OldPart(tuple[Any, ...]):
@@ -65,6 +67,7 @@ class _OldModules:
 
 def find_old_modules() -> None:
     sys.meta_path.append(_OldModules())  # last, so that a module that exists is found first
+    _OldModules().exec_module(manifest)  # it still exists, but has lost a class
 
 
 def publish(package: types.ModuleType) -> None:

@@ -164,4 +164,5 @@ def test_a_two_rank_program_gives_the_same_results(tmp_path):
     run(torchrun(2, FIRST / "program.py", tmp_path))
     now, then = (json.loads((where / "results.json").read_text()) for where in (tmp_path, FIRST))
     assert set(now.pop("keys")) >= set(then.pop("keys"))
+    assert now.pop("state")["step"] == then.pop("state")["step"]  # it now holds totals too
     assert now == then

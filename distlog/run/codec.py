@@ -137,7 +137,8 @@ def _parse_cells(cells: Any) -> tuple[Any, ...]:
 
 def parse_event(fields: dict[str, Any], directory: Path | None = None) -> Event:
     """Media is accepted only with the `directory` that its paths must stay inside."""
-    kind, time = fields["type"], msgspec.convert(fields["time"], Time)
+    kind = fields["type"]
+    time = msgspec.convert(fields["time"], Time)
     step = msgspec.convert(fields["step"], Int64)
     if kind in _RECORDS:
         event: Event = msgspec.convert(fields, _RECORDS[kind])

@@ -239,7 +239,8 @@ def _resolved(config: Any, written: Any) -> Any:
         return written
     for key in list(written) if isinstance(written, dict) else range(len(written)):
         with contextlib.suppress(Exception):
-            item, text = config[key], written[key]
+            item = config[key]
+            text = written[key]
             sources = re.findall(r"\$\{([^${},]*)", text) if isinstance(text, str) else []
             is_masked_anyway = suspicion(str(key)) is Suspicion.SURE
             if (

@@ -12,13 +12,13 @@ from distlog.job.naming import name_coordinates
 from distlog.run.codec import FORMAT, MALFORMED, Time, inside
 
 
-class Writer(msgspec.Struct):
+class Process(msgspec.Struct):
     rank: int
     host: str
     pid: int
 
 
-class Mesh(msgspec.Struct):
+class MeshLayout(msgspec.Struct):
     """`coordinates` has each rank's place along `dims`, or None where that is not known."""
 
     dims: list[str]
@@ -38,14 +38,15 @@ class Attempt(msgspec.Struct):
     ended: Time | None = None
     hosts: list[str] | None = None
     host_of_rank: list[int | None] | None = None
-    writer: Writer | None = None
+    writer: Process | None = None
     start_is_inferred: bool = False  # `start_step` is a guess from the first step that was logged
     unwritten: int = 0  # records that the disk refused
-    mesh: Mesh | None = None
+    mesh: MeshLayout | None = None
     config: dict[str, Any] | None = None  # only where a later attempt has changed the run's
 
     def host(self, rank: int) -> str | None:
-        hosts, places = self.hosts or [], self.host_of_rank or []
+        hosts = self.hosts or []
+        places = self.host_of_rank or []
         place = places[rank] if 0 <= rank < len(places) else None
         if place is not None and 0 <= place < len(hosts):
             return hosts[place]

@@ -268,12 +268,8 @@ def mask_arguments(arguments: Sequence[Any]) -> list[Any]:
         if not isinstance(argument, str):
             option = ""
             continue
-        name, head, value = option, "", argument
-        if option in ("-u", "--user") and re.fullmatch(r"[^:/]*:(?!\d+$)[^/].*", argument):
-            name, head, value = "password", *re.split("(?<=:)", argument, maxsplit=1)
-        elif argument.startswith("--") or not suspicion(option):
-            found = re.fullmatch(r"(?s)([-+~@\w./]{1,200}=)(.*)", argument)
-            name, head, value = (found[1], found[1], found[2]) if found else ("", "", argument)
+        name, head = _name_of_argument(argument, option)
+        value = argument.removeprefix(head)
         if is_secret(value, suspicion(name)) and not _is_number(value, name):
             remember_value(value)
             masked[place] = head + MASK
@@ -282,6 +278,16 @@ def mask_arguments(arguments: Sequence[Any]) -> list[Any]:
         elif argument.startswith("--") or not option.endswith(("keys", "tokens", "passwords")):
             option = ""
     return masked
+
+
+def _name_of_argument(argument: str, option: str) -> tuple[str, str]:
+    """The name that says what its value is, and the text in front of that value."""
+    if option in ("-u", "--user") and (found := re.match(r"[^:/]*:(?!\d+$|/)", argument)):
+        return "password", found[0]
+    if suspicion(option) and not argument.startswith("--"):
+        return option, ""
+    found = re.match(r"[-+~@\w./]{1,200}=", argument)
+    return (found[0], found[0]) if found else ("", "")
 
 
 def mask_command(arguments: Sequence[str]) -> list[str]:

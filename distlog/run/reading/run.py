@@ -105,7 +105,8 @@ class Run:
         return pandas.DataFrame(columns).sort_index().rename_axis("step")
 
     def __repr__(self) -> str:
-        heads, visible = self._history.heads, self._history.visible
+        heads = self._history.heads
+        visible = self._history.visible
         rows = set(zip(heads.steps[visible].tolist(), heads.phases[visible].tolist(), strict=True))
         return f"Run({str(self.directory)!r}, {self.status}, {len(rows)} rows)"
 
@@ -195,19 +196,21 @@ def _describe(directory: Path) -> dict[str, Any]:
 def _from_old_state(state: dict[str, Any]) -> dict[str, Any]:
     """0.1.0 pickled the rows and events that counted, and 0.2.0 its private objects."""
     if "_history" in state:
-        old, rank_file = state["_columns"], state["_history"]._rank_file
+        old = state["_columns"]
         heads = dict(zip(("steps", "phases", "times", "attempts", "ranks"), old.heads, strict=True))
         lines = {"heads": heads, "parts": old._parts, "phases": old.phases}
         events = state["_history"]._events
+        rank_file = state["_history"]._rank_file  # None if 0.2.0 had loaded it from 0.1.0
+        ranks = (rank_file._unread._path.parent, rank_file._size) if rank_file else (Path(), 0)
     else:
         columns = Columns()
         columns.extend(parse_row(codec.row_fields(row)) for row in state["rows"])
-        lines, rank_file = columns.to_plain(), None
+        lines = columns.to_plain()
+        ranks = Path(), 0
         starts = [(one["attempt"], one.get("started", 0)) for one in state["attempts"]]
         events = [(starts[-1][0], event) for event in state["events"]]
         for alert in state["alerts"]:
             events.append((max((n for n, at in starts if at <= alert.time), default=0), alert))
-    ranks = (rank_file._unread._path.parent, rank_file._size) if rank_file else (Path(), 0)
     logged = [(attempt, event.step, event) for attempt, event in events]
     return state | {"_lines": lines, "_events": logged, "_rank_file": ranks}
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from distlog.run.keys import DATA_TIME, STEP_TIME
 from distlog.run.manifest import Attempt
 from distlog.run.reading.columns import Floats, Series
 from distlog.run.reading.history import History
@@ -47,7 +48,7 @@ def _plausible(seconds: Floats) -> Floats:
 
 def _training(history: History, attempt: Attempt) -> dict[str, float]:
     # Points may lie between the windows' steps, and have no times.
-    ends = _series(history, attempt, "time/step", 0).steps
+    ends = _series(history, attempt, STEP_TIME, 0).steps
     ends = ends[ends > history.start(attempt)]
 
     def per_step(key: str) -> Floats:
@@ -55,8 +56,8 @@ def _training(history: History, attempt: Attempt) -> dict[str, float]:
 
     counts = np.diff(ends, prepend=history.start(attempt))
     again = np.clip(ends - history.limit(attempt.attempt), 0, counts)
-    step = per_step("time/step")
-    data = np.minimum(per_step("time/data"), step)
+    step = per_step(STEP_TIME)
+    data = np.minimum(per_step(DATA_TIME), step)
     return {
         "training": float((step - data) @ (counts - again)),
         "data": float(data @ (counts - again)),
