@@ -16,6 +16,7 @@ from distlog.run.reading.run import read_on
 from distlog.view.main import main
 from tests.support.logs import own_steps, quiet, train, written
 from tests.support.ranks import ROOT, Job, processes, until
+from tests.support.readers import tensorboard_events
 
 
 def score(directory, key, value, step, name="eval"):
@@ -175,3 +176,17 @@ def test_a_ranks_children_log_alone_and_a_jobs_ranks_are_merged():
         series, alerts = job.results()[0]
     children = {"from_subprocess": {1: 7}, "from_fork": {1: 8}}
     assert (series, alerts) == ({"loss": {1: 2, 2: 2}, "from_job": {2: 5}, **children}, [])
+
+
+def test_tensorboard_agrees_with_the_directory_over_a_resume(tmp_path):
+    with quiet(tmp_path, sinks="tensorboard") as log:
+        train(log, 4)
+        score(tmp_path, "score", 1, 4)
+    score(tmp_path, "score", 2, 2)
+    with quiet(tmp_path, sinks="tensorboard", start_step=2) as log:
+        train(log, 1)
+        score(tmp_path, "score", 3, 3)
+    events = tensorboard_events(tmp_path / "tensorboard")
+    shown = {key: {p.step: p.value for p in events.Scalars(key)} for key in ("score", "loss")}
+    assert shown == {"score": {2: 2, 3: 3, 4: 1}, "loss": own_steps(1, 3)}
+    assert shown["score"] == written(tmp_path, "score")
