@@ -1,5 +1,6 @@
 """How each attempt ended, where, and why. Readers get this through `findings.Findings`."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -68,7 +69,10 @@ def outcome_of(run: Run, attempt: Attempt) -> Outcome:
     if first and first.kind != "signal" and status in ("finished", "terminated", "interrupted"):
         status = "failed"
     is_failure = status in ("failed", "crashed", "killed")
-    step = max([history.reached(attempt), *(alert.step for alert in endings)])
+    step = history.reached(attempt)
+    stopped = max((alert.step for alert in endings), default=-math.inf)
+    if stopped >= step - 1:  # the values of a step that never ended stand one step later
+        step = int(stopped)
     return Outcome(attempt, status, is_failure, step, step > history.limit(attempt.attempt), causes)
 
 

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
 from distlog.job.notice import describe, internal_error
-from distlog.logger.health.non_finite import NonFiniteWatch
-from distlog.logger.health.stragglers import StragglerWatch
-from distlog.logger.health.watched import SpikeWatch
+from distlog.logger.health.row_watches import NonFiniteWatch, SpikeWatch, StragglerWatch
 from distlog.logger.send.partial import Kind
 from distlog.logger.write import rows
 from distlog.logger.write.copies import Copies
@@ -49,7 +47,7 @@ class Pipeline:
             functools.partial(_add_derived, formulas),
             NonFiniteWatch(),
             SpikeWatch(),
-            StragglerWatch(),
+            StragglerWatch(roster),
         ]
 
     def publish(self, ready: Ready) -> list[Finding]:

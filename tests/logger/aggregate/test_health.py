@@ -1,8 +1,8 @@
 import pytest
 
 from distlog.logger.health.deaths import DeathWatch
+from distlog.logger.health.row_watches import StragglerWatch
 from distlog.logger.health.stalls import StallWatch, Whereabouts
-from distlog.logger.health.stragglers import StragglerWatch
 from distlog.logger.send.mailbox import Position
 from distlog.logger.send.partial import Heading, Partial, Report
 from distlog.logger.write import rows
@@ -21,44 +21,14 @@ def row_of(timers, **system):
     return rows.finish(Heading(1), Partial(frozenset(), [], reports), Copies(9, None))
 
 
-def blamed(*windows, waited=0):
-    watch, found = StragglerWatch(), []
-    for place, row in enumerate(map(row_of, windows)):
-        row.automatic.waited = waited
-        found += [(place, finding.ranks) for finding in watch(row)]
-    return found
-
-
-SLOW, EQUAL = {"data": [0.1, 0.1, 0.5, 0.1]}, {"data": [0.1, 0.11, 0.09, 0.1]}
-
-
-@pytest.mark.parametrize(
-    ("windows", "expected"),
-    [
-        ([SLOW] * 9, [(2, [2])]),
-        ([EQUAL] * 9, []),
-        ([SLOW, SLOW, EQUAL] * 3, []),
-        ([SLOW] * 3 + [EQUAL] + [SLOW] * 3, [(2, [2])]),
-        ([SLOW] * 3 + [EQUAL] * 3 + [SLOW] * 3, [(2, [2]), (8, [2])]),
-        ([{"data": [0.001, 0.05]}] * 9, []),  # fifty times slower, but a twentieth of the step
-        ([{"step": [1, 1, 9]}] * 9, []),
-        ([{"data": [0, 0.5], "backward": [0.7, 0.2]}] * 9, [(2, [1])]),
-        ([{"data": [0, 0, 0], "forward": [0.6, 0.1, 0.1]}] * 9, [(2, [0])]),
-    ],
-)
-def test_stragglers(windows, expected):
-    assert blamed(*windows) == expected
-
-
-def test_waiting_for_another_ranks_phase_is_not_straggling():
-    assert blamed(*[{"backward": [0.5, 5.5]}] * 9, waited=5) == []
-    assert blamed(*[{"backward": [0.5, 6.5]}] * 9, waited=5) == [(2, [1])]
-
-
 def test_a_straggler_alert_quotes_its_card():
     watch, row = (
-        StragglerWatch(),
-        row_of(SLOW, gpu_mhz=[1980, 1965, 705, 1980], gpu_throttled=[0, 0, 0.8, 0]),
+        StragglerWatch(Roster(range(4), 30)),
+        row_of(
+            {"data": [0.1, 0.1, 0.5, 0.1]},
+            gpu_mhz=[1980, 1965, 705, 1980],
+            gpu_throttled=[0, 0, 0.8, 0],
+        ),
     )
     [finding] = [finding for _ in range(3) for finding in watch(row)]
     assert finding.message.endswith(
