@@ -102,6 +102,7 @@ class SpikeWatch:
                 steps=max([one.steps for one in each]),
                 mean=sum([one.total for one in each]) / sum([one.weight for one in each]),
                 highest=row.automatic.values[f"{key}_max"],
+                highest_step=int(row.automatic.values[f"{key}_max_step"]),
                 jitter=sum([one.jitter for one in each]) / max(moves, 1),
             )
             if key not in self._detectors:
@@ -134,7 +135,7 @@ class StragglerWatch:
         if not row.is_first or STEP_TIME not in automatic.timings:
             return []
         slow = []
-        if len(row.senders) > 1 and len(automatic.timings) > 1:
+        if len(row.reports) > 1 and len(automatic.timings) > 1:
             times = {key: _as_dict(automatic.by_rank[key]) for key in automatic.timings}
             slow = slow_ranks(times, self._roster.stages, automatic.waited)
         blames = self._episodes.see(slow, first_step=row.heading.count + 1)

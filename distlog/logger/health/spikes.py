@@ -5,7 +5,7 @@ the run has shown before. It must also go well past where the loss has lately be
 
 >>> detector = SpikeDetector()
 >>> for step, loss in enumerate([2.0, 2.1] * 50 + [20.0], 1):
-...     found = detector.see(Window(step, steps=1, mean=loss, highest=loss))
+...     found = detector.see(Window(step, steps=1, mean=loss, highest=loss, highest_step=step))
 >>> found.is_lasting, found.value, round(found.usual)
 (False, 20.0, 2)
 """
@@ -46,6 +46,7 @@ class Window(NamedTuple):
     steps: int
     mean: float
     highest: float
+    highest_step: int
     jitter: float = 0.0
 
 
@@ -125,7 +126,7 @@ class _Past:
         self._jitter = _jitter([one for one in stretches if one.start] or stretches)
         # The largest is left out, so that one bump does not hide the spike that follows it.
         rises = heapq.nlargest(2, (rise for one in stretches for rise in one.rises))
-        self._step_rise = max([*rises[1:], 0.0])
+        self._step_rise = max(rises[-1], 0.0)
         self._smallest_scale = max(self._smallest_scale, _NEGLIGIBLE * abs(block.mean))
 
     def step_limit(self, level: float) -> float:
@@ -223,15 +224,18 @@ class SpikeDetector:
         past = self._past
         level = statistics.median_low([*past.means, window.mean])
         rise = window.highest - level
-        if rise > (limit := past.step_limit(level)):
+        # A window that is longer than the run so far has more room to drift.
+        limit = past.step_limit(level) * max(window.steps / (past.steps or 1), 1)
+        if rise > limit:
             return self._begin(Spike(window.highest, level), limit)
 
         jitter = window.jitter
         if window.steps == 1 and self._last_highest is not None:
             jitter = abs(window.highest - self._last_highest)
         self._last_highest = window.highest
-        # The first window's spread is mostly the early decay, which says nothing about noise.
-        self._block.add(window.steps, window.mean, jitter, rise if past.steps else 0.0)
+        # A first window that peaks early shows the decay, which says nothing about noise.
+        is_decay = not past.steps and window.step - window.highest_step >= window.steps / 2
+        self._block.add(window.steps, window.mean, jitter, 0.0 if is_decay else rise)
         if self._block.steps >= min(_BLOCK_STEPS, past.steps / 8):
             return self._close_block(window.step)
         return None

@@ -22,14 +22,9 @@ def row_of(timers, **system):
 
 
 def test_a_straggler_alert_quotes_its_card():
-    watch, row = (
-        StragglerWatch(Roster(range(4), 30)),
-        row_of(
-            {"data": [0.1, 0.1, 0.5, 0.1]},
-            gpu_mhz=[1980, 1965, 705, 1980],
-            gpu_throttled=[0, 0, 0.8, 0],
-        ),
-    )
+    watch = StragglerWatch(Roster(range(4), 30))
+    card = {"gpu_mhz": [1980, 1965, 705, 1980], "gpu_throttled": [0, 0, 0.8, 0]}
+    row = row_of({"data": [0.1, 0.1, 0.5, 0.1]}, **card)
     [finding] = [finding for _ in range(3) for finding in watch(row)]
     assert finding.message.endswith(
         "Rank 2's card ran at 705 MHz (the others' median is 1,980) "

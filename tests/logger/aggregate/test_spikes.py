@@ -21,7 +21,9 @@ def alarms(values, every, detector=None):
         moves[starts] = 0
         means = np.add.reduceat(values.mean(1), starts) / (ends - starts)
         jitters = np.add.reduceat(moves, starts) / np.maximum(ends - starts - 1, 1)
-    columns = ends, ends - starts, means, np.maximum.reduceat(values.max(1), starts), jitters
+    tops = values.max(1)
+    top_steps = starts + [part.argmax() + 1 for part in np.split(tops, starts[1:])]
+    columns = ends, ends - starts, means, tops[top_steps - 1], top_steps, jitters
     windows = map(Window, *(column.tolist() for column in columns))
     see = (detector or SpikeDetector()).see
     return {window.step: spike for window in windows if (spike := see(window))}
@@ -152,6 +154,13 @@ def test_a_healthy_loss_gives_no_alarm(kind):
     uneven = [2**power for power in range(9)] + [1, 500, 3, 500, 500] * 10
     for lengths in ([1] * 10_000, [10] * 3_000, uneven, [50] * 100):
         assert alarms(QUIET[kind](rng, np.linspace(0, 1, sum(lengths))), lengths) == {}
+
+
+@pytest.mark.parametrize("first", [0, 1, 100])
+def test_a_loss_that_climbs_steadily_from_the_start_gives_no_alarm(first):
+    for every in (1, 2, 3, 5, 7, 10, 20, 50, 100, 500):
+        assert alarms(first + np.arange(2000.0), every) == {}
+    assert alarms(first + np.arange(1000.0), [50, 13, 37, 50, 1, 49, 800]) == {}
 
 
 @pytest.mark.parametrize("level", [2, -2, 0, 1e-6])
