@@ -5,7 +5,7 @@ import time
 import torch
 
 import distlog
-from scripts.bench.turns import compare, repeated, take_turns
+from scripts.bench.turns import compare, has, repeated, take_turns
 
 
 def main(scratch):
@@ -47,3 +47,36 @@ def main(scratch):
         results = take_turns({"distlog": until_merged, "gather and torch.quantile": peer}, 11)
     work = "a distribution of a million samples on each rank"
     compare(work, results, faster=["gather and torch.quantile"])
+    if has("tensorboard"):
+        rows_of_distributions(scratch)
+
+
+def rows_of_distributions(scratch, rows=100):
+    """CPU time on all threads, until TensorBoard has every row."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    samples = {f"layer{number}": torch.randn(256) for number in range(20)}
+    peer = SummaryWriter(scratch / f"histograms{distlog.rank()}")
+
+    def add_histograms():
+        began = time.process_time()
+        for step in range(rows):
+            for key, values in samples.items():
+                peer.add_histogram(key, values, step)
+        peer.flush()
+        return (time.process_time() - began) / rows
+
+    with distlog.Logger(scratch / "rows", every=1, sinks=["tensorboard"]) as log:
+
+        def log_rows():
+            began = time.process_time()
+            for _ in range(rows):
+                for key, values in samples.items():
+                    log.distribution(key, values)
+                log.step()
+            time.sleep(2)  # the threads finish meanwhile
+            return (time.process_time() - began) / rows
+
+        results = take_turns({"distlog": log_rows, "add_histogram on each": add_histograms}, 7)
+    peer.close()
+    compare("a row of 20 distributions of 256 samples", results, within=["add_histogram on each"])

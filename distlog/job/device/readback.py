@@ -144,7 +144,7 @@ def wait_for(fence: Fence) -> None:
 
 def host_array(tensor: torch.Tensor) -> Array:
     """A host tensor's own memory. NumPy has no bfloat16, so those bits appear as uint16."""
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
 def readable(array: Array) -> Array:

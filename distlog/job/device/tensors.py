@@ -1,13 +1,15 @@
 """Turning what callers pass into plain, detached tensors."""
 
-import functools
 import sys
+import weakref
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+COMMON_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool}
+COMMON_DTYPES |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 # torch can store these, but has few kernels for them.
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
@@ -17,24 +19,35 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, getattr(module, "DTensor", ()))
 
 
-def holders(value: Any) -> tuple[int, ...]:
-    """The global ranks that hold a replicated DTensor, in order. Empty for any other value."""
-    if type(value) is torch.Tensor or not is_dtensor(value):
-        return ()
-    return _ranks_of(value.device_mesh)[0]
+class Holders(NamedTuple):
+    """The ranks that hold copies of a replicated DTensor."""
+
+    first: int  # the lowest global rank
+    name: int  # for the whole set: the same on each of them, and never 0
+
+
+_holders: weakref.WeakKeyDictionary[Any, Holders] = weakref.WeakKeyDictionary()  # by mesh
+
+
+def holders(value: Any) -> Holders | None:
+    """Of a DTensor, or of a list of them on one mesh. None for any other value."""
+    if type(value) is torch.Tensor:
+        return None
+    if isinstance(value, list | tuple) and value and is_dtensor(value[0]):
+        found = set(map(holders, value))
+        return found.pop() if len(found) == 1 else None
+    if not is_dtensor(value):
+        return None
+    if (mesh := value.device_mesh) not in _holders:
+        ranks = sorted(mesh.mesh.flatten().tolist())
+        _holders[mesh] = Holders(ranks[0], 1 + zlib.crc32(repr(ranks).encode()))
+    return _holders[mesh]
 
 
 def copies_of(value: Any) -> int:
-    """A number for `holders` that is the same on each of them, and 0 if there are none."""
-    if type(value) is torch.Tensor or not is_dtensor(value):
-        return 0
-    return _ranks_of(value.device_mesh)[1]
-
-
-@functools.lru_cache(maxsize=16)
-def _ranks_of(mesh: Any) -> tuple[tuple[int, ...], int]:
-    ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
-    return ranks, 1 + zlib.crc32(repr(ranks).encode())
+    """The name of its `holders`, or 0 if it has none."""
+    found = holders(value)
+    return found.name if found else 0
 
 
 def plain(tensor: torch.Tensor, what: str) -> torch.Tensor:
@@ -50,7 +63,7 @@ def plain(tensor: torch.Tensor, what: str) -> torch.Tensor:
             return plain(wrapper.to_local(), what)
         if type(tensor).__name__ == "AsyncCollectiveTensor":
             tensor = wrapper.wait()
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{what} is a sparse, nested or quantized tensor; pass a dense one")
     return tensor.detach() if tensor.requires_grad else tensor
 
@@ -75,18 +88,21 @@ def real_tensor(value: object, what: str) -> torch.Tensor:
 
 def real_view(value: object, what: str) -> torch.Tensor:
     """Like `real_tensor`, but a tensor keeps its dtype, and so is never copied."""
-    if isinstance(value, np.ndarray):
-        tensor = from_array(value, what)
-    elif isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor):
         tensor = plain(value, what)
+    elif isinstance(value, np.ndarray):
+        tensor = from_array(value, what)
     else:
         raise TypeError(f"{what} is a {type(value).__name__}; pass a tensor or an array")
-    if tensor.is_complex():
+    if tensor.dtype.is_complex:
         raise TypeError(f"{what} is complex; pass its abs(), or its real part")
     return tensor
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.itemsize == 1 and tensor.is_floating_point():
+    dtype = tensor.dtype
+    if dtype in COMMON_DTYPES:
+        return tensor
+    if dtype.is_floating_point:  # of eight bits
         return tensor.float()
-    return tensor.to(_WIDENED[tensor.dtype]) if tensor.dtype in _WIDENED else tensor
+    return tensor.to(_WIDENED[dtype]) if dtype in _WIDENED else tensor

@@ -11,14 +11,16 @@ import torch.distributed as dist
 
 from distlog.job.checks import MAX_KEYS, check_key
 from distlog.job.device import streams
-from distlog.job.device.tensors import real_tensor
+from distlog.job.device.tensors import copies_of, real_tensor
 from distlog.job.errors import RankMismatchError
 from distlog.primitives.collectives.exchange import HOST, Wire, all_reduce, wire_for
 from distlog.primitives.collectives.rollcall import Group, agree, contrast, members, process_group
+from distlog.primitives.stats import samples
+from distlog.primitives.stats.kinds import KINDS
 
-_OPS = ("mean", "sum", "min", "max", "last")
 _LONE_KEY = "value"
-_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_LOWEST = -(2**63)
+_HIGHEST = 2**63 - 1
 
 # One key's reduction yields tensors, is sent them reduced over ranks, and returns its result.
 # That lets all keys share the same all-reduces.
@@ -28,19 +30,21 @@ _Steps: TypeAlias = Generator[list[torch.Tensor], list[torch.Tensor], torch.Tens
 class _Form(NamedTuple):
     """What ranks must know of a key: first one rank's, then that of all ranks together."""
 
-    kind: str  # "tensor", "array" or "number"
+    kind: str  # "tensor", "array", or "numbers" for one or a list of them
     dtype: str
     shape: list[int]
     on_accelerator: bool
     has_mask: bool
     has_float_weight: bool
     may_overflow: bool
+    copies: int  # of one rank: as in `Table`
+    spare: list[int]  # of all ranks: those whose value is a copy of a lower rank's
 
 
 def reduce_elementwise(
     values: Any, *, op: str, weight: Any, group: Group, timeout: float | None
 ) -> Any:
-    """`reduce(elementwise=True)`: a tensor, array or number, or a dict of them, in the same form.
+    """`reduce(elementwise=True)`: a tensor, array, list or number, or a dict of them, as given.
 
     >>> counts = torch.tensor([[200, 1], [0, 7]], dtype=torch.uint8)
     >>> reduce_elementwise(counts, op="sum", weight=2, group=None, timeout=None).tolist()
@@ -52,8 +56,8 @@ def reduce_elementwise(
     own: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def describe_own() -> list[Any]:
-        if op not in _OPS:
-            raise ValueError(f"reduce: unknown op {op!r}; use one of {', '.join(_OPS)}")
+        if op not in KINDS:
+            raise ValueError(f"reduce: unknown op {op!r}; use one of {', '.join(KINDS)}")
         if len(named) > MAX_KEYS:
             raise ValueError(f"reduce: over {MAX_KEYS:,} keys; stack their values")
         weights, forms = _read_weight(weight), {}
@@ -80,7 +84,7 @@ def reduce_elementwise(
     def restore(key: str, form: _Form) -> Any:
         kind = _kind(named[key]) if key in own else form.kind
         if kind != "tensor":
-            return reduced[key].item() if kind == "number" else reduced[key].cpu().numpy()
+            return reduced[key].cpu().numpy() if kind == "array" else reduced[key].tolist()
         if key in own:
             return reduced[key].to(own[key][0].device)
         accelerator = devices[0] if devices else streams.active_accelerator() or reduced[key].device
@@ -93,7 +97,7 @@ def reduce_elementwise(
 def _kind(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return "tensor"
-    return "array" if isinstance(value, np.ndarray) else "number"
+    return "array" if isinstance(value, np.ndarray) else "numbers"
 
 
 def _read(value: Any, what: str) -> torch.Tensor:
@@ -104,6 +108,8 @@ def _read(value: Any, what: str) -> torch.Tensor:
         return torch.tensor(int(value), device=HOST)
     if isinstance(value, numbers.Real):
         return torch.tensor(float(value), dtype=torch.float64, device=HOST)
+    if isinstance(value, list | tuple):
+        value = samples.checked(value, f"reduce: {what}")
     tensor = real_tensor(value, f"reduce: {what}")
     if tensor.is_meta:
         raise ValueError(f"reduce: {what} is on the meta device, so it has no values")
@@ -142,6 +148,8 @@ def _describe(
         weights.dim() > 0,
         weights.is_floating_point(),
         may_overflow,
+        copies_of(value) if op == "sum" else 0,
+        [],
     )
 
 
@@ -159,11 +167,13 @@ def _decide(cards: dict[int, Any]) -> dict[str, _Form]:
             raise RankMismatchError(
                 f"reduce: {key!r} has shape {shapes}; elementwise=True needs one shape on all ranks"
             )
-        kinds, dtypes, (shape, *_), *flags = zip(*forms.values(), strict=True)
+        kinds, dtypes, (shape, *_), *flags, _, _ = zip(*forms.values(), strict=True)
+        firsts = {form.copies: rank for rank, form in sorted(forms.items(), reverse=True)}
+        spare = [rank for rank, form in forms.items() if form.copies and firsts[form.copies] < rank]
         dtype = dtypes[0]
         if len(set(dtypes)) > 1:
             dtype = "float64" if any("float" in name for name in dtypes) else "int64"
-        joined[key] = _Form(kinds[0], dtype, shape, *map(any, flags))
+        joined[key] = _Form._make([kinds[0], dtype, shape, *map(any, flags), 0, spare])
     return joined
 
 
@@ -176,6 +186,8 @@ def _start(
     wire: Wire | None,
 ) -> _Steps:
     dtype = getattr(torch, form.dtype)
+    if form.spare and dist.get_rank() in form.spare:
+        held = None
     # A rank that lacks the key takes part with weight 0.
     tensor, weights = held or (torch.zeros((), dtype=dtype, device=HOST),) * 2
     home = wire.home if wire else tensor.device if streams.has_float64(tensor) else HOST

@@ -15,14 +15,14 @@ import torch
 from distlog.job.checks import MAX_KEYS, check_key, plain_text
 from distlog.job.device import streams
 from distlog.job.device.readback import Channel, Readback, wait_for
-from distlog.job.device.tensors import copies_of
+from distlog.job.device.tensors import COMMON_DTYPES, copies_of
+from distlog.job.internals import backward_pass_id
 from distlog.job.recompute import is_recomputing
 from distlog.primitives.stats import samples
 from distlog.primitives.stats.batch import Batch, Entry, Form, Lane, fold
 from distlog.primitives.stats.kinds import KINDS
 from distlog.primitives.stats.samples import LARGEST_INT, MAX_NAMES, Samples, Snapshot
 from distlog.primitives.stats.tables import (
-    ADDITIVE,
     DISTRIBUTION,
     PAST_LIMIT,
     Table,
@@ -35,11 +35,8 @@ LIMITS = {"keys": MAX_KEYS, "names": MAX_NAMES, "distributions": 1_000}
 
 _Tensor = torch.Tensor
 _NUMBERS = {int, float, bool}
-_STACKABLE = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool}
-_STACKABLE |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 _HOST_ROW = Form("row")
 _DEVICE_ROW = Form("row", is_on_device=True)
-_FOLDED = Form("table")
 _NO_CHANNELS: frozenset[Channel] = frozenset()
 
 # The keys as the caller gave them, the op and the form. These decide a call's lane.
@@ -87,8 +84,18 @@ class Accumulator:
     def add(
         self, key: str, value: Any, weight: Any, op: str, by: Any = None, names: Any = None
     ) -> None:
-        if by is not None or names is not None or not self._add_row((key,), [value], weight, op):
+        if by is None and names is None and self._add_row((key,), (value,), weight, op):
+            return
+        # A lane proves that a call with this key, op, names and dtypes has passed the checks.
+        snapshot = samples.unchecked_snapshot(key, op, value, weight, by, names)
+        try:
+            lane = snapshot and self._lanes.get(((key,), op, snapshot.form))
+        except TypeError:  # a name cannot be hashed
+            lane = None
+        if not (snapshot and lane):
             self._add_each({key: value}, weight, op, by, names)
+        elif not is_recomputing():
+            self._append([(lane, snapshot.values, None)], 1 + snapshot.size // 64)
 
     def add_many(
         self, values: Mapping[str, Any], weight: Any, op: str, by: Any = None, names: Any = None
@@ -96,7 +103,12 @@ class Accumulator:
         if type(values) is not dict and not isinstance(values, Mapping):
             raise TypeError(f"values is a {type(values).__name__}; pass a dict from key to value")
         is_plain = by is None and names is None
-        if values and not (is_plain and self._add_row((*values,), [*values.values()], weight, op)):
+        if len(values) == 1:
+            [(key, value)] = values.items()
+            self.add(key, value, weight, op, by, names)
+        elif values and not (
+            is_plain and self._add_row((*values,), [*values.values()], weight, op)
+        ):
             self._add_each(values, weight, op, by, names)
 
     def add_distribution(
@@ -109,7 +121,7 @@ class Accumulator:
             mask = samples.as_tensor(samples.checked(mask, f"the mask of {key!r}"))
             mask = samples.fitted(mask, tensor.shape, key, "mask")
         own = Samples(key, DISTRIBUTION, tensor, mask, None, None, quantiles, copies_of(values))
-        self._commit(DISTRIBUTION, [own], [])
+        self._commit(DISTRIBUTION, samples.snapshots(own, self._readback))
 
     def add_amount(self, reserved_key: str, amount: torch.Tensor) -> None:
         """Add to a sum of distlog's own, which arrives along with the caller's values."""
@@ -159,30 +171,37 @@ class Accumulator:
             wait_for(fence)
         return self._fold()
 
-    def _add_row(self, keys: tuple[str, ...], items: list[Any], weight: Any, op: str) -> bool:
+    def _add_row(self, keys: tuple[str, ...], items: Sequence[Any], weight: Any, op: str) -> bool:
         """Record one plain number for each key, or else give False. Most calls are such."""
         if weight is not None and not (type(weight) in _NUMBERS and 0 <= weight < LARGEST_INT):
             return False
-        if is_recomputing():
-            return True
-        row: Any
+        row: Any = []
         if stream := type(items[0]) is _Tensor and streams.of(items[0]):
-            row = _stack_on_device(items, stream)
+            if (row := _stack_on_device(items, stream)) is None:
+                return False
         else:
-            row = _read_on_host(items)
-        if row is None:
-            return False
+            for item in items:  # on the host, reading at once is cheaper than any copy
+                if type(item) is _Tensor and item.is_cpu:
+                    try:
+                        item = item.item()
+                    except RuntimeError:  # it has several elements
+                        return False
+                if type(item) is not float and not _is_plain_integer(item):
+                    return False
+                row.append(item)
+        if backward_pass_id() != -1 and is_recomputing():  # which saves most calls a call
+            return True
         signature = keys, op, _DEVICE_ROW if stream else _HOST_ROW
         if not (lane := self._lanes.get(signature)):
             _check_op(op, keys[0])
-            if self._claim([signature], is_all_or_none=True):
+            if self._claim([signature]):  # past a limit, some of its keys may still fit
                 return False
             lane = self._lanes[signature]
         batch = self._batch
         if stream:
             row = self._readback.copy(row, stream)
             batch.unfenced |= self._readback.channels
-        batch.entries.append((lane, row, weight))
+        batch.entries.append((lane, row if stream else tuple(row), weight))
         batch.size += 1 + len(keys) // 16
         if batch.size >= self._fold_at:
             self._fold()
@@ -191,71 +210,69 @@ class Accumulator:
     def _add_each(
         self, values: Mapping[str, Any], weight: Any, op: str, by: Any, names: Any
     ) -> None:
+        """Record values of any kind, with all checks."""
         if is_recomputing():
             return
         first = next(iter(values))
         _check_op(op, first)
-        what = repr(first)
         if weight is not None:
-            weight = samples.checked_weight(weight, f"the weight of {what}")
+            weight = samples.checked_weight(weight, f"the weight of {first!r}")
         if names is not None:
-            names = samples.checked_names(names, what)
-            by = None if by is None else samples.checked_by(by, what)
+            names = samples.checked_names(names, first)
+            by = None if by is None else samples.checked_by(by, first)
         elif by is not None:
-            raise ValueError(f"{what}: by= gives positions in names=; pass those too")
-        tensors, numbers = [], []
+            raise ValueError(f"{first!r}: by= gives positions in names=; pass those too")
+        snapshots = []
         for key, given in values.items():
             value = samples.checked(given, f"the value of {key!r}")
             if names is None and not (isinstance(value, _Tensor) or isinstance(weight, _Tensor)):
-                numbers.append(Snapshot(key, _HOST_ROW, [value], weight))
+                snapshots.append(Snapshot(key, _HOST_ROW, [value], weight))
                 continue
-            tensor = samples.as_tensor(value)
-            weights, positions = samples.lined_up(key, tensor, weight, by, names)
-            copies = copies_of(given) if op in ADDITIVE else 0
-            tensors.append(Samples(key, op, tensor, weights, positions, names, (), copies))
-        self._commit(op, tensors, numbers)
-
-    def _commit(self, op: str, tensors: list[Samples], snapshots: list[Snapshot]) -> None:
-        has_meta = False
-        for own in tensors:
-            if own.values.is_meta or any(
-                t is not None and t.is_meta for t in (own.weights, own.by)
-            ):
-                if not self._takes_meta:
-                    raise ValueError(f"{own.key!r} is on the meta device, so it has no values")
-                has_meta = True
+            own = samples.lined_up(key, op, value, weight, by, names)
+            own.copies = copies_of(given) if op == "sum" else 0
             snapshots += samples.snapshots(own, self._readback)
-        signatures = [((snapshot.key,), op, snapshot.form) for snapshot in snapshots]
-        lanes = [*map(self._lanes.get, signatures)]
+        self._commit(op, snapshots)
+
+    def _commit(self, op: str, snapshots: list[Snapshot]) -> None:
         entries: list[Entry] = []
-        if None in lanes:
-            for limit in self._claim(signatures, is_all_or_none=False):
-                key = f"{PAST_LIMIT}{LIMITS[limit]:,} {limit}/{self._first_past[limit]}"
-                entries.append((_reserved_lane(key, _HOST_ROW), [1], None))
-            lanes = [*map(self._lanes.get, signatures)]
-        if has_meta:
+        size = 0
+        for snapshot in snapshots:
+            lane = self._lanes.get(((snapshot.key,), op, snapshot.form))
+            if lane is None:
+                return self._commit_new(op, snapshots)
+            entries.append((lane, snapshot.values, snapshot.weights))
+            size += 1 + snapshot.size // 64
+        self._batch.distributions += op == DISTRIBUTION
+        return self._append(entries, size)
+
+    def _commit_new(self, op: str, snapshots: list[Snapshot]) -> None:
+        """Find lanes, and commit the snapshots that get one."""
+        on_meta = [snapshot.key for snapshot in snapshots if snapshot.form.holds == "nothing"]
+        if on_meta and not self._takes_meta:
+            raise ValueError(f"{on_meta[0]!r} is on the meta device, so it has no values")
+        if on_meta:
             self._has_meta = True
             return
-        size = len(entries)
-        for lane, snapshot in zip(lanes, snapshots, strict=True):
-            if lane:
-                entries.append((lane, snapshot.values, snapshot.weights))
-                size += 1 + snapshot.size // 64
-        self._batch.distributions += op == DISTRIBUTION
-        self._append(entries, size)
+        signatures = [((snapshot.key,), op, snapshot.form) for snapshot in snapshots]
+        for limit, signature in self._claim(signatures).items():
+            first = self._first_past.setdefault(limit, self._prefix + plain_text(signature[0][0]))
+            lane = _reserved_lane(f"{PAST_LIMIT}{LIMITS[limit]:,} {limit}/{first}", _HOST_ROW)
+            self._append([(lane, [1], None)], 1)
+        lines = zip(snapshots, signatures, strict=True)
+        if kept := [snapshot for snapshot, signature in lines if signature in self._lanes]:
+            self._commit(op, kept)
 
     def _append(self, entries: list[Entry], size: int) -> None:
         batch = self._batch
-        for lane, _, _ in entries:
-            if lane.form.is_on_device:
-                batch.unfenced |= self._readback.channels
+        if self._readback.channels:
+            batch.unfenced |= self._readback.channels
         batch.entries += entries
         batch.size += size
         if batch.size >= self._fold_at:
             self._fold()
 
-    def _claim(self, signatures: list[_Signature], *, is_all_or_none: bool) -> set[str]:
-        """Give keys their op, or raise and give none. Returns the limits that left some out."""
+    def _claim(self, signatures: Sequence[_Signature]) -> dict[str, _Signature]:
+        """Give keys their op, or raise and give none. Returns what each limit first left out."""
         lanes = {signature: _lane(signature, self._prefix) for signature in signatures}
         ops = self.ops
         for lane in lanes.values():
@@ -267,21 +284,19 @@ class Accumulator:
                     )
         if len(self._lanes) > 2 * MAX_KEYS:  # the same keys can come in ever new combinations
             self._lanes = {s: self._lanes[s] for s in signatures if s in self._lanes}
-        passed = set()
+        left_out: dict[str, _Signature] = {}
         for signature, lane in lanes.items():
             limit = "distributions" if lane.op == DISTRIBUTION else "keys"
             limit = "names" if lane.is_named else limit
             own = lane.keys[:-1] if lane.is_named else lane.keys
             used = self._used.get(limit, 0) + len(own) - sum(map(ops.__contains__, own))
             if used > LIMITS[limit] and self._has_limits:
-                passed.add(limit)
-                if not is_all_or_none:
-                    self._first_past.setdefault(limit, self._prefix + plain_text(signature[0][0]))
+                left_out.setdefault(limit, signature)
                 continue
             self._used[limit] = used
             ops.update(dict.fromkeys(lane.keys, lane.op))
             self._lanes[signature] = lane
-        return passed
+        return left_out
 
     def _fold(self) -> list[Table]:
         """Replace the entries that have arrived by tables, which keeps memory bounded."""
@@ -303,6 +318,7 @@ class Accumulator:
         distributions = len({k for lane in lanes if lane.op == DISTRIBUTION for k in lane.keys})
         self._fold_at = size + CAPACITY
         self._batch = Batch(entries + waiting, size, distributions, tuple(fences))
+        self._readback.channels = _NO_CHANNELS
         return tables
 
 
@@ -321,7 +337,7 @@ def _reserved_lane(key: str, form: Form) -> Lane:
 
 
 def _folded(table: Table, *, is_named: bool) -> Entry:
-    return Lane(table.keys, table.op, _FOLDED._replace(copies=table.copies), is_named), table, None
+    return Lane(table.keys, table.op, Form("table", copies=table.copies), is_named), table, None
 
 
 def _check_op(op: str, key: str) -> None:
@@ -329,34 +345,21 @@ def _check_op(op: str, key: str) -> None:
         raise ValueError(f"{key!r} has the unknown op {op!r}; use one of {', '.join(KINDS)}")
 
 
-def _read_on_host(items: list[Any]) -> list[Any] | None:
-    """Numbers and one-element host tensors as numbers. Reading at once is cheaper than any copy."""
-    numbers = []
-    for item in items:
-        if type(item) is _Tensor:
-            if not item.is_cpu:
-                return None
-            try:
-                item = item.item()
-            except RuntimeError:  # it has several elements
-                return None
-        if type(item) is not float and not (type(item) in _NUMBERS and abs(item) < LARGEST_INT):
-            return None
-        numbers.append(item)
-    return numbers
+def _is_plain_integer(item: Any) -> bool:
+    return type(item) in _NUMBERS and abs(item) < LARGEST_INT
 
 
-def _stack_on_device(items: list[Any], stream: streams.Stream) -> torch.Tensor | None:
+def _stack_on_device(items: Sequence[Any], stream: streams.Stream) -> torch.Tensor | None:
     """0-d tensors as one, or None when stacking could change or reject them."""
     first = items[0]
     dtype = first.dtype
-    if dtype not in _STACKABLE or first.ndim or first.is_meta or stream.is_capturing():
+    if dtype not in COMMON_DTYPES or first.ndim or first.is_meta or stream.is_capturing():
         return None
     for item in items:
         if type(item) is not _Tensor or item.dtype is not dtype:
             return None
     try:
-        row = torch.stack(items) if len(items) > 1 else first
+        row = torch.stack([*items]) if len(items) > 1 else first
     except RuntimeError:  # shapes or devices differ
         return None
     return row.detach() if row.requires_grad else row

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
@@ -18,7 +18,7 @@ MOST_RAW = 1024  # up to this many samples, copying them is cheaper than a kind'
 _COST_OF_A_DISTRIBUTION = 40
 
 
-class Form(NamedTuple):
+class Form(msgspec.Struct, frozen=True, cache_hash=True):
     """What calls must share, besides their keys and op, to be folded together.
 
     An entry's values and weights are, by `holds`:
@@ -26,9 +26,10 @@ class Form(NamedTuple):
     - "samples": flat samples and their positions among the keys or None, and an array or None
     - "shrunk": what a kind or a sketch made of many samples, and None
     - "table": a merged table of earlier calls, and None
+    - "nothing": it was on the meta device, and never becomes an entry
     """
 
-    holds: Literal["row", "samples", "shrunk", "table"]
+    holds: Literal["row", "samples", "shrunk", "table", "nothing"]
     is_on_device: bool = False
     names: Sequence[Any] | None = None
     dtypes: tuple[torch.dtype | None, ...] = ()
@@ -167,9 +168,8 @@ def _fold_lane(lane: Lane, run: list[Entry]) -> Table | list[tuple[Any, float]]:
     holds = lane.form.holds
     if holds == "row":
         rows = [readable(row).tolist() for row in values] if lane.form.is_on_device else values
-        if weights.count(None) == len(weights):
-            return _fold_numbers(lane.op, [*zip(*rows, strict=True)], None)
-        listed = [1 if weight is None else weight for weight in weights]
+        is_weighted = weights.count(None) < len(weights)
+        listed = [1 if weight is None else weight for weight in weights] if is_weighted else None
         return _fold_numbers(lane.op, [*zip(*rows, strict=True)], listed)
     if holds == "table":
         return merge(values)[0]

@@ -84,7 +84,7 @@ class Sum:
         is_whole &= weights is None or not weights.is_floating_point()
         is_on_host = groups.index is None and streams.of(samples) is None
         if is_on_host and weights is not None and not is_whole:
-            if shrunk := _weighted_on_host(samples, weights):
+            if shrunk := weighted_on_host(host_array(samples), host_array(weights)):
                 return shrunk
         total = _total(samples, weights, groups, torch.int64 if is_whole else torch.float64)
         weight = groups.weight(samples, weights)
@@ -98,6 +98,8 @@ class Sum:
         if values.size > _MOST_EXACT_TERMS and values.dtype == float:
             with np.errstate(all="ignore"):
                 return np.asarray(values.sum(0, dtype=np.longdouble), float)
+        if values.dtype == object:  # the 0.0 of a key with no samples would round an integer
+            values = np.where(weights, values, 0)
         return np.array([*map(add_up, values.T.tolist())], values.dtype)
 
 
@@ -200,10 +202,10 @@ def _total(
     return groups.sum(samples, dtype)
 
 
-def _weighted_on_host(samples: torch.Tensor, weights: torch.Tensor) -> Shrunk | None:
+def weighted_on_host(samples: Array, weights: Array) -> Shrunk | None:
     """Multiplying is much quicker than masking, but keeps a NaN of weight 0. Then it gives None."""
-    values = readable(host_array(samples))
-    factors = readable(host_array(weights))
+    values = readable(samples)
+    factors = readable(weights)
     with np.errstate(all="ignore"):
         if factors.dtype == bool:
             total = (values * factors).sum(dtype=float)

@@ -7,8 +7,9 @@ import collections
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Sequence, Set, Sized
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
+import msgspec
 import numpy as np
 import torch
 
@@ -19,7 +20,7 @@ from distlog.job.device.tensors import holders, real_view, widened
 from distlog.job.ranks import rank
 from distlog.primitives.stats import sketch
 from distlog.primitives.stats.batch import MOST_RAW, Form
-from distlog.primitives.stats.kinds import KINDS, Groups
+from distlog.primitives.stats.kinds import KINDS, Groups, weighted_on_host
 from distlog.primitives.stats.tables import DISTRIBUTION, OUTSIDE
 
 _Array: TypeAlias = np.ndarray[Any, Any]
@@ -32,10 +33,11 @@ Checked: TypeAlias = float | torch.Tensor
 LARGEST_INT = 2**960
 MAX_NAMES = 100_000
 CHUNK = 2**20  # samples that are made small at once, which keeps temporaries under 64 MiB
+_ARRAYS = torch.Tensor, np.ndarray
 _WHOLE = Groups()
 
 
-class Samples(NamedTuple):
+class Samples(msgspec.Struct):
     """One key's share of a call. The tensors have one shape, and `by` points into `names`."""
 
     key: str
@@ -48,7 +50,7 @@ class Samples(NamedTuple):
     copies: int = 0  # as in `Table`
 
 
-class Snapshot(NamedTuple):
+class Snapshot(msgspec.Struct):
     """What becomes an entry. It no longer depends on the caller's tensors."""
 
     key: str
@@ -60,7 +62,7 @@ class Snapshot(NamedTuple):
 
 def checked(value: object, what: str) -> Checked:
     """A number, or a tensor that may still share the caller's memory."""
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, _ARRAYS):
         tensor = real_view(value, what)
         if stream := streams.of(tensor):
             streams.refuse_capture(stream, what)
@@ -148,38 +150,42 @@ def checked_amount(given: object, what: str) -> Checked:
             raise ValueError(f"{what} has shape {tuple(amount.shape)}; pass its sum()")
         if amount.is_meta:
             raise ValueError(f"{what} is on the meta device, so it has no value")
-    ranks = holders(given)
-    return 0 if ranks and ranks[0] != rank() else amount
+    copies = holders(given)
+    return 0 if copies and copies.first != rank() else amount
 
 
-def checked_by(given: object, what: str) -> torch.Tensor:
-    if isinstance(given, Sized) and not isinstance(given, torch.Tensor) and not len(given):
-        given = np.zeros(0, int)
-    by = as_tensor(checked(given, f"{what}: by"))
-    if by.is_floating_point():
-        raise TypeError(f"{what}: by must hold each sample's position in names, as integers")
+def checked_by(given: object, key: str) -> torch.Tensor:
+    by = as_tensor(checked(given, f"{key!r}: by"))
+    if by.dtype is torch.int64:
+        return by
+    if by.is_floating_point() and by.numel():
+        raise TypeError(f"{key!r}: by must hold each sample's position in names, as integers")
+    if by.is_floating_point():  # as an empty list is
+        return by.long()
     return by.view(torch.int64) if by.dtype == torch.uint64 else by
 
 
-def checked_names(given: Any, what: str) -> Sequence[Any]:
+def checked_names(given: Any, key: str) -> Sequence[Any]:
     """A range, or a tuple of strings. Unlike 1, 1.0 and True, those are equal only if they are."""
     if type(given) is not list and (
         isinstance(given, str | bytes | torch.Tensor | set | frozenset)
         or not isinstance(given, Sized)
     ):
         order = ", in an order that all ranks share" if isinstance(given, Set) else ""
-        raise TypeError(f"{what}: names is a {type(given).__name__}; pass a list or a range{order}")
+        raise TypeError(
+            f"{key!r}: names is a {type(given).__name__}; pass a list or a range{order}"
+        )
     if len(given) > MAX_NAMES:
-        raise ValueError(f"{what} has {len(given):,} names; the limit is {MAX_NAMES:,}")
+        raise ValueError(f"{key!r} has {len(given):,} names; the limit is {MAX_NAMES:,}")
     if isinstance(given, range):
         return given
-    names = tuple(given)
+    names: tuple[Any, ...] = tuple(given)  # type: ignore[arg-type]
     try:
         "".join(names)  # the quickest way to see that all are strings
     except TypeError:
         for name in names:
             if not isinstance(name, str | int | np.integer):
-                message = f"{what}: the name {name!r} is neither a word nor an integer"
+                message = f"{key!r}: the name {name!r} is neither a word nor an integer"
                 raise TypeError(message) from None
         return tuple([name if isinstance(name, str) else f"{name}" for name in names])
     return names
@@ -210,9 +216,10 @@ def fitted(tensor: torch.Tensor, shape: torch.Size, key: str, role: str) -> torc
 
 
 def lined_up(
-    key: str, values: torch.Tensor, weight: Checked | None, by: torch.Tensor | None, names: Any
-) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """The weights and the positions, checked against the values and given their shape."""
+    key: str, op: str, value: Checked, weight: Checked | None, by: torch.Tensor | None, names: Any
+) -> Samples:
+    """With the weight and the positions checked against the values, and given their shape."""
+    values = as_tensor(value)
     shape = values.shape
     if names is not None and by is None:
         if shape[-1:] != (len(names),):
@@ -220,70 +227,80 @@ def lined_up(
                 f"{key!r} has shape {tuple(shape)}, but with no by= its last axis needs one entry "
                 f"for each of the {len(names):,} names"
             )
-        by = _beside(values, torch.arange, len(names)).expand(shape)
+        by = torch.arange(len(names), device=_place_of_work(values)).expand(shape)
     elif by is not None:
         by = fitted(by, shape, key, "by")
     if weight is not None and not isinstance(weight, torch.Tensor):
-        dtype = torch.int64 if isinstance(weight, int) and weight < 2**63 else torch.float64
-        number = weight if dtype == torch.int64 else float(weight)
-        weight = _beside(values, torch.full, (), number, dtype=dtype)
+        number = as_tensor(weight)
+        weight = torch.full((), number.item(), dtype=number.dtype, device=_place_of_work(values))
     weights = None if weight is None else fitted(weight, shape, key, "weight")
-    if by is not None and streams.of(by) is None:
-        _check_positions(key, by, weights, len(names))
-    return weights, by
+    return Samples(key, op, values, weights, by, names)
 
 
-def _beside(values: torch.Tensor, make: Any, *args: Any, **options: Any) -> torch.Tensor:
-    """A new tensor where it will be used: on the host, unless the values are shrunk."""
-    is_shrunk = values.numel() > MOST_RAW and streams.has_float64(values)
-    made: torch.Tensor = make(*args, device=values.device if is_shrunk else "cpu", **options)
-    return made
-
-
-def _check_positions(key: str, by: torch.Tensor, weights: torch.Tensor | None, count: int) -> None:
-    """A sample of weight 0 has no effect, so its position is free."""
-    positions = by.numpy()
-    if not positions.size or (highest := positions.item(positions.argmax())) < count:
-        return
-    if weights is not None and streams.of(weights) is not None:
-        return
-    if weights is None or ((widened(by) >= count) & (widened(weights) != 0)).any():
-        raise ValueError(
-            f"{key!r}: by holds {highest}, but names has only {count} entries; name every "
-            "position, or use a negative one to leave a sample out"
-        )
+def _place_of_work(values: torch.Tensor) -> torch.device | str:
+    """The host, unless the values will be shrunk."""
+    return values.device if values.numel() > MOST_RAW and streams.has_float64(values) else "cpu"
 
 
 def snapshots(samples: Samples, readback: Readback) -> list[Snapshot]:
     """One for each chunk of the samples."""
-    key, op, values, weights, by, names, quantiles, copies = samples
-    if values.numel() > CHUNK:
+    count = samples.values.numel()
+    if count > CHUNK:
         return [one for chunk in _chunks(samples) for one in snapshots(chunk, readback)]
-    values = _flat(values)
-    weights = None if weights is None else _flat(weights)
-    by = None if by is None else _flat(by)
-    tensors = [tensor for tensor in (values, weights, by) if tensor is not None]
-    is_on_device = any(map(streams.of, tensors))
-    dtypes = values.dtype, getattr(weights, "dtype", None), getattr(by, "dtype", None)
-    most_raw = sketch.MOST_RAW if op == DISTRIBUTION else MOST_RAW
-    if (count := values.numel()) <= most_raw or not _can_shrink(tensors):
-        form = Form("samples", is_on_device, names, dtypes, quantiles, copies)
-        copied = _copy(values, readback), _copy(by, readback)
-        return [Snapshot(key, form, copied, _copy(weights, readback), count * len(tensors))]
-    form = Form("shrunk", is_on_device, names, dtypes, quantiles, copies)
-    if op == DISTRIBUTION and not is_on_device:
-        array = readable(host_array(values))
-        array = array if weights is None else array[(weights != 0).numpy()]
-        summary = sketch.of_samples(array, quantiles)
-        size = sum(2 * len(level.values) for level in summary.levels)
-        return [Snapshot(key, form, (summary, len(array)), None, size)]
-    groups = _WHOLE if names is None else Groups(by, len(names))
-    is_sketch = op == DISTRIBUTION
-    shrunk = (
-        sketch.shrink(values, weights) if is_sketch else KINDS[op].shrink(values, weights, groups)
-    )
-    parts = [_copy(part, readback) for part in shrunk]
-    return [Snapshot(key, form, parts, None, sum([getattr(part, "size", 1) for part in parts]))]
+    tensors = samples.values, samples.weights, samples.by
+    is_on_device = is_on_meta = False
+    dtypes = []
+    for tensor in tensors:
+        dtypes.append(None if tensor is None else tensor.dtype)
+        if tensor is not None and streams.of(tensor):
+            is_on_device = True
+            is_on_meta |= tensor.is_meta
+    is_many = count > (sketch.MOST_RAW if samples.op == DISTRIBUTION else MOST_RAW)
+    holds: Any
+    if is_many and _can_shrink(tensors):
+        if samples.by is not None and streams.of(samples.by) is None:
+            _check_positions(samples, samples.by.numpy())
+        holds, weights = "shrunk", None
+        values, size = _shrunk(samples, is_on_device, readback)
+    else:
+        holds, weights = "samples", _copy(samples.weights, readback)
+        values = _copy(samples.values, readback), _copy(samples.by, readback)
+        size = count * (len(dtypes) - dtypes.count(None))
+        if samples.by is not None and streams.of(samples.by) is None:
+            _check_positions(samples, values[1])
+    holds = "nothing" if is_on_meta else holds
+    form = Form(holds, is_on_device, samples.names, (*dtypes,), samples.quantiles, samples.copies)
+    return [Snapshot(samples.key, form, values, weights, size)]
+
+
+def unchecked_snapshot(
+    key: str, op: str, values: Any, mask: Any, by: Any, names: Any
+) -> Snapshot | None:
+    """`snapshots` at half the cost, for a host tensor with a few positions or with a large mask.
+
+    None for any other call. Only the shapes and the positions are checked.
+    """
+    other = mask if by is None else by
+    if not (type(values) is type(other) is torch.Tensor and other.is_cpu) or streams.of(values):
+        return None
+    try:
+        array = host_array(values.detach() if values.requires_grad else values)
+        second = other.numpy()
+    except (TypeError, RuntimeError):  # NumPy has nothing like them
+        return None
+    if array.shape != second.shape or not 0 < array.size <= CHUNK or values.dtype is torch.uint16:
+        return None
+    if mask is None and array.size <= MOST_RAW and type(names) in (list, tuple, range):
+        names = tuple(names) if type(names) is list else names
+        form = Form("samples", False, names, (values.dtype, None, other.dtype))
+        if second.dtype.kind == "i" and second.item(second.argmax()) < len(names):
+            return Snapshot(key, form, (array.flatten(), second.flatten()), None, 2 * array.size)
+    elif by is None and names is None and op in ("mean", "sum") and other.dtype is torch.bool:
+        form = Form("shrunk", False, None, (values.dtype, torch.bool, None))
+        if array.size > MOST_RAW and values.is_floating_point():
+            shrunk = weighted_on_host(array, second)
+            return shrunk and Snapshot(key, form, shrunk, None)
+    return None
 
 
 def _chunks(samples: Samples) -> Iterator[Samples]:
@@ -292,26 +309,71 @@ def _chunks(samples: Samples) -> Iterator[Samples]:
     rows = CHUNK // (samples.values.numel() // size)
     for start in range(0, size, rows or 1):
         index = slice(start, start + rows) if rows else start
-        yield samples._replace(
+        yield msgspec.structs.replace(
+            samples,
             values=samples.values[index],
             weights=None if samples.weights is None else samples.weights[index],
             by=None if samples.by is None else samples.by[index],
         )
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return widened(tensor if tensor.ndim == 1 else tensor.reshape(-1))
+def _check_positions(samples: Samples, positions: _Array) -> None:
+    """A sample of weight 0 has no effect, so its position is free."""
+    count = len(samples.names or ())
+    if not positions.size or positions.item(positions.argmax()) < count:
+        return
+    outside = positions.ravel()
+    if samples.weights is not None:
+        if streams.of(samples.weights) is not None:
+            return
+        outside = outside[(widened(samples.weights) != 0).numpy().ravel()]
+    if (outside >= count).any():
+        raise ValueError(
+            f"{samples.key!r}: by holds {outside.max()}, but names has only {count} entries; name "
+            "every position, or use a negative one to leave a sample out"
+        )
 
 
-def _can_shrink(tensors: Sequence[torch.Tensor]) -> bool:
+def _can_shrink(tensors: Sequence[Any]) -> bool:
     device = tensors[0].device
-    fit = [tensor.device == device and tensor.dtype != torch.uint64 for tensor in tensors]
-    return streams.has_float64(tensors[0]) and all(fit)
+    for tensor in tensors:
+        if tensor is not None and (tensor.device != device or tensor.dtype is torch.uint64):
+            return False
+    return streams.has_float64(tensors[0])
 
 
-def _copy(part: Any, readback: Readback) -> Any:
-    if not isinstance(part, torch.Tensor):
-        return part
-    if (stream := streams.of(part)) is None:
-        return host_array(part).copy()
-    return math.nan if part.is_meta else readback.copy(part, stream)
+def _shrunk(samples: Samples, is_on_device: bool, readback: Readback) -> tuple[Any, int]:
+    """An entry's values, and how many numbers they are."""
+    values = _flat(samples.values)
+    weights = None if samples.weights is None else _flat(samples.weights)
+    shrunk: Sequence[Any]
+    if samples.op != DISTRIBUTION:
+        groups = (
+            _WHOLE if samples.by is None else Groups(_flat(samples.by), len(samples.names or ()))
+        )
+        shrunk = KINDS[samples.op].shrink(values, weights, groups)
+    elif is_on_device:
+        shrunk = sketch.shrink(values, weights)
+    else:
+        array = readable(host_array(values))
+        array = array if weights is None else array[(weights != 0).numpy()]
+        summary = sketch.of_samples(array, samples.quantiles)
+        return (summary, len(array)), sum([2 * len(level.values) for level in summary.levels])
+    parts = [_copy(part, readback) if isinstance(part, torch.Tensor) else part for part in shrunk]
+    if not is_on_device and samples.by is None:  # numbers, as a kind may give them itself
+        parts = [readable(np.asarray(part)).item() for part in parts]
+    return parts, sum([getattr(part, "size", 1) for part in parts])
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return widened(tensor.flatten())
+
+
+def _copy(tensor: torch.Tensor | None, readback: Readback) -> Any:
+    """Its elements, flat and on the host."""
+    if tensor is None:
+        return None
+    tensor = widened(tensor)
+    if (stream := streams.of(tensor)) is None:
+        return host_array(tensor).flatten()
+    return None if tensor.is_meta else readback.copy(tensor, stream)

@@ -75,7 +75,7 @@ def checked_quantiles(given: Any, what: str) -> tuple[float, ...]:
     listed = tuple(given) if isinstance(given, Iterable) else (given,)
     if len(listed) > MOST_QUANTILES:
         raise ValueError(f"{what} has {len(listed):,} quantiles; the limit is {MOST_QUANTILES}")
-    if not all((type(q) is float or isinstance(q, numbers.Real)) and 0 <= q <= 1 for q in listed):
+    if not all(isinstance(q, float | numbers.Real) and 0 <= float(q) <= 1 for q in listed):
         raise ValueError(f"{what}: quantiles is {given!r}; pass numbers from 0 to 1, as in (0.5,)")
     return _rounded(tuple(map(float, listed)))
 

@@ -15,7 +15,6 @@ from distlog.primitives.stats.kinds import KINDS
 from distlog.primitives.stats.sketch import Bins
 
 DISTRIBUTION = "distribution"
-ADDITIVE = ("sum", DISTRIBUTION)  # the ops whose result changes if every sample is counted twice
 # Samples that had to be left out are counted under one of these and the caller's key.
 OUTSIDE = "_outside/"
 PAST_LIMIT = "_limit/"
@@ -73,7 +72,7 @@ def table_of(
     op: str, keys: tuple[str, ...], values: Sequence[Any], weights: Sequence[float], copies: int = 0
 ) -> Table:
     """One part."""
-    are_floats = op == "mean" or set(map(type, values)) == {float}
+    are_floats = set(map(type, values)) == {float}
     cells = np.array([values], float if are_floats else object)
     return Table(op, keys, cells, np.array([weights], float), None, copies)
 
@@ -150,7 +149,7 @@ def _collapsed(table: Table) -> Table:
         return table
     lowest = None if table.ranks is None else np.minimum.reduce(table.ranks, keepdims=True)
     if table.copies and lowest is not None:
-        table = _only(table, table.ranks == lowest)
+        table = _only(table, np.equal(table.ranks, lowest))
     op, keys, values, weights, ranks, copies = table
     if op == DISTRIBUTION:
         sketches = [sketch.merge([one for one in column if one]) for column in values.T.tolist()]
@@ -188,7 +187,7 @@ def _one_copy(
     keys = list(dict.fromkeys(key for table in tables for key in table.keys))
     column_of = {key: column for column, key in enumerate(keys)}
     count = len(replica_of)
-    totals = np.zeros(count * len(keys))  # by rank, and then by key
+    totals: Array = np.zeros(count * len(keys))  # by rank, and then by key
     gave = np.zeros(len(totals), bool)
     cells = []
     with np.errstate(all="ignore"):

@@ -135,7 +135,7 @@ def test_one_process_never_aliases_its_input(op):
         ((2**63,), "does not fit in int64"),
         ((np.array([2**63], np.uint64),), "does not fit in int64"),
         ((torch.ones(2, device="meta"),), "meta device"),
-        (([1, 2],), "is a list"),
+        (([1, "2"],), "is a str"),
     ],
 )
 def test_bad_input(arguments, says):

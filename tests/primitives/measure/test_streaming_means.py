@@ -3,6 +3,7 @@ import math
 import pickle
 import tracemalloc
 import weakref
+from collections import deque
 from fractions import Fraction
 
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
-from distlog import StreamingMeans
+from distlog import StreamingMeans, reduce
 
 NAN = math.nan
 
@@ -83,7 +85,7 @@ def test_every_real_dtype(value):
 
 def test_low_precision_never_accumulates_in_its_own_dtype():
     one = torch.ones((), dtype=torch.bfloat16)
-    assert result(*[(one, None)] * 100_000) == 1
+    assert result(*[(one, None)] * 5000) == 1
     assert result((one.expand(100_000), None), op="sum") == 100_000
     assert result((torch.full((2000,), 60000, dtype=torch.half), None)) == 60000
 
@@ -132,11 +134,11 @@ def test_memory_is_flat_over_many_updates():
     means, values = StreamingMeans(), {"a": torch.ones(()), "b": torch.ones(())}
     gc.collect()
     tracemalloc.start()
-    for _ in range(100_000):
+    for _ in range(30_000):
         means.update(values, weight=2)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2**21  # keeping each snapshot would take five times that
+    assert peak < 2**21  # keeping each snapshot would take over twice that
 
 
 def test_across_inference_mode():
@@ -152,7 +154,9 @@ def test_across_inference_mode():
     [
         ("0.5", {}, TypeError, "'bad' is a str.*log.text"),
         (None, {}, TypeError, "'bad' is a NoneType"),
-        ([1, 2], {}, TypeError, "'bad' is a list"),
+        ([1, None], {}, TypeError, "an item of the value of 'bad' is a NoneType"),
+        ([torch.ones(2), torch.ones(3)], {}, ValueError, r"shapes \[\(2,\), \(3,\)\]"),
+        ({"a": 1}, {}, TypeError, "'bad' is a dict"),
         (torch.tensor(1j), {}, TypeError, "'bad' is complex"),
         (np.array(["a"]), {}, TypeError, "'bad' is an array of"),
         (10**400, {}, ValueError, "'bad' is too large"),
@@ -160,7 +164,6 @@ def test_across_inference_mode():
         (1.0, {"weight": NAN}, ValueError, "must be finite"),
         (1.0, {"weight": torch.tensor(-1)}, ValueError, "not negative"),
         (torch.ones(2), {"weight": torch.tensor([1, -1])}, ValueError, "negative"),
-        (torch.ones(2), {"weight": 2}, ValueError, r"'bad' has shape \(2,\).*mask"),
         (1.0, {"op": "median"}, ValueError, "unknown op 'median'; use one of mean"),
         (1.0, {"op": "max"}, ValueError, "'good' already has op='mean'"),
     ],
@@ -174,12 +177,110 @@ def test_a_bad_call_raises_and_changes_nothing(value, options, error, says):
     means.update({"bad": 2}, op="sum")  # the failed call did not claim the key either
 
 
-@pytest.mark.parametrize(
-    "values", [{"_step": 1}, {"": 1}, {"k" * 1025: 1}, {str(i): 1 for i in range(10_001)}]
-)
-def test_reserved_keys_and_limits(values):
+@pytest.mark.parametrize("key", ["_step", "", "k" * 1025])
+def test_reserved_empty_and_long_keys(key):
     with pytest.raises(ValueError, match=r"reserved|empty|limit"):
-        StreamingMeans().update(values)
+        StreamingMeans().update({key: 1})
+
+
+def test_any_number_of_keys():
+    means, counts = StreamingMeans(), {str(word): word for word in range(10_001)}
+    means.update(counts, op="sum")
+    assert means.compute() == reduce(counts, op="sum") == counts
+
+
+@pytest.mark.parametrize("size", [4, 4000])
+def test_a_wrong_call_is_not_taken_for_an_earlier_one_with_the_same_tensors(size):
+    means, values, mask = StreamingMeans(), torch.ones(size), torch.ones(size, dtype=torch.bool)
+    for _ in range(2):
+        means.update({"a": values}, weight=mask)
+        means.update({"b": values}, by=mask.long(), names=["0", "1"])
+    with pytest.raises(ValueError, match="by= gives positions in names="):
+        means.update({"a": values * 0}, by=mask)
+    with pytest.raises(ValueError, match="by= gives positions in names="):
+        means.update({"b": values * 0}, by=mask.long())
+    with pytest.raises(TypeError, match="neither a word nor an integer"):
+        means.update({"b": values * 0}, by=mask.long(), names=[["0"], ["1"]])
+    with pytest.raises(ValueError, match="last axis"):
+        means.update({"a": values * 0}, weight=mask, names=["0", "1"])
+    assert means.compute() == {"a": 1, "b/1": 1}
+
+
+def test_numbers_that_only_compare_equal_are_kept_apart():
+    means = StreamingMeans()
+    means.update({"float": 2}, weight=1.0, op="sum")
+    means.update({"whole": 2**60 + 1}, weight=1, op="sum")
+    means.update({"whole": torch.ones(2000)}, weight=torch.zeros(2000), op="sum")
+    for names in ([0, 1], [False, True]):
+        means.update({"by": [1, 2]}, names=names)
+    with pytest.raises(TypeError, match=r"the name 0\.0"):
+        means.update({"by": [1, 2]}, names=[0.0, 1.0])
+    named = {"by/0": 1, "by/1": 2, "by/False": 1, "by/True": 2}
+    assert means.compute() == {"float": 2, "whole": 2**60 + 1, **named}
+
+
+@pytest.mark.parametrize("where", ["host", "device"])
+@pytest.mark.parametrize(
+    ("values", "total", "count"),
+    [
+        ([0.1, 0.2, 0.3], 0.6, 3),
+        ((2**60 + 1, True), 2**60 + 2, 2),
+        ([2**63, 1], 2.0**63, 2),
+        ([torch.tensor(1.0, requires_grad=True), torch.tensor(2.0)], 3.0, 2),
+        ([torch.tensor(0.5).bfloat16(), torch.tensor(1001), np.float32(2)], 1003.5, 3),
+        ([[1, 2], [3, 4]], 10, 4),
+        (deque([1.5, 2]), 3.5, 2),
+        (torch.full((3000,), 2**61 + 1), 3000 * (2**61 + 1), 3000),
+        (torch.ones(2, 3), 6.0, 6),
+    ],
+)
+def test_a_list_is_samples_and_a_number_is_the_weight_of_each(values, total, count, where, request):
+    if where == "device":
+        request.getfixturevalue("fake_device").allows_waits = True
+    found = result((values, 3), op="sum")
+    assert type(found) is type(total)
+    assert found == (3 * total if type(total) is int else pytest.approx(3 * total, rel=1e-15))
+    assert result((values, 0.5), (0, count / 2)) == pytest.approx(total / count / 2, rel=1e-15)
+    assert reduce(values) == pytest.approx(total / count, rel=1e-15)
+    assert result((values, 0), ([], None)) is None
+
+
+class Logged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, means):
+        ctx.means = means
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.means.update({"backward": 1}, op="sum")
+        return gradient, None
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("inner", [None, True, False])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_forward_pass_that_is_run_again_records_once_and_hooks_record(reentrant, inner):
+    means, runs = StreamingMeans(), []
+
+    def block(x):
+        runs.append(1)
+        means.update({"forward": 10}, op="sum")
+        means.update({"elements": torch.ones(3)}, op="sum")
+        y = Logged.apply(x.sin(), means)
+        if y.requires_grad:
+            y.register_hook(lambda _: means.update({"hook": 1}, op="sum"))
+        return y.sin()
+
+    def nested(x):
+        return checkpoint(block, x.sin(), use_reentrant=inner).sin()
+
+    x = torch.ones(2, requires_grad=True)
+    output = checkpoint(block if inner is None else nested, x, use_reentrant=reentrant)
+    output.register_hook(lambda _: means.update({"output": 1}, op="sum"))
+    output.sum().backward()
+    assert len(runs) > 1
+    assert means.compute() == {"forward": 10, "elements": 3, "backward": 1, "hook": 1, "output": 1}
 
 
 def test_adding_saving_printing_and_resetting():

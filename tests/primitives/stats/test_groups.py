@@ -120,19 +120,18 @@ def test_a_mask_may_have_size_one_on_any_axis(columns):
         ({"by": [0, 2], "names": range(2)}, "by holds 2, but names has only 2"),
         ({"by": [0, 1]}, "pass those too"),
         ({"by": [0.0, 1.0], "names": range(2)}, "as integers"),
-        ({"by": ["a", "b"], "names": ["a", "b"]}, "array of"),
+        ({"by": ["a", "b"], "names": ["a", "b"]}, "by is a str"),
         ({"by": [0, 1, 1], "names": range(2)}, r"its by has shape \(3,\)"),
         ({"by": [[0, 1]], "names": range(2)}, r"its by has shape \(1, 2\)"),
         ({"weight": torch.ones(1, 2)}, r"its weight has shape \(1, 2\)"),
         ({"names": range(3)}, "one entry for each of the 3 names"),
         ({"names": "ab"}, "pass a list or a range"),
         ({"names": {"a", "b"}}, "an order that all ranks share"),
-        ({"names": ["a", "a"]}, "repeats"),
-        ({"names": [1, "1"]}, "repeats"),
+        ({"names": ["a", ""]}, "position 1 is empty"),
         ({"names": ["a", None]}, "neither a word nor an integer"),
         ({"names": [["a"], ["b"]]}, "neither a word nor an integer"),
-        ({"names": range(10**12)}, "from 1 to 100,000"),
-        ({"names": []}, "from 1 to"),
+        ({"names": range(10**12)}, "the limit is 100,000"),
+        ({"names": []}, "each of the 0 names"),
         ({"names": ["kept", "b"], "op": "max"}, "'x/kept' already has op='mean'"),
     ],
 )
@@ -145,11 +144,14 @@ def test_a_bad_call_raises_and_changes_nothing(options, says):
     assert means.compute() == {"x/kept": 1, "x/b": 2}
 
 
-def test_the_limit_on_names_is_for_all_keys_together():
-    means = StreamingMeans()
-    means.update({"a": torch.ones(100_000)}, names=range(100_000))
-    with pytest.raises(ValueError, match="limit of 100,000 names"):
-        means.update({"b": torch.ones(2)}, names=range(2))
+def test_repeated_names_get_their_position():
+    found = computed([1, 2, 3, 4, 5], names=["crane", "dog", "crane", 7, "7"])
+    assert found == {"x/crane_0": 1, "x/dog": 2, "x/crane_2": 3, "x/7_3": 4, "x/7_4": 5}
+    assert sorted(computed([1, 2, 3], names=["a", "a", "a_1"]).values()) == [1, 2, 3]
+
+
+def test_names_that_come_from_an_empty_batch():
+    assert computed([], by=[], names=[]) == computed([], names=[]) == {}
 
 
 @pytest.mark.parametrize("size", [2, 2000])
@@ -196,6 +198,14 @@ def test_reduce_by_name_on_two_ranks():
     errors = distlog.RankMismatchError, ValueError
     expected = {"a": 1.5, "b": 5, "c": 6}, sums, [[2, 0], [0, 2]], *errors
     assert on_ranks(2, reduce_by_name) == [expected] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.bool, torch.float8_e4m3fn])
+def test_repeated_calls_with_a_rare_dtype(dtype):
+    means = StreamingMeans()
+    for _ in range(2):
+        means.update({"x": torch.ones(2).to(dtype)}, by=torch.arange(2), names=["a", "b"], op="sum")
+    assert means.compute() == {"x/a": 2, "x/b": 2}
 
 
 @pytest.mark.parametrize("op", OPS)
