@@ -231,8 +231,9 @@ def lined_up(
     elif by is not None:
         by = fitted(by, shape, key, "by")
     if weight is not None and not isinstance(weight, torch.Tensor):
-        number = as_tensor(weight)
-        weight = torch.full((), number.item(), dtype=number.dtype, device=_place_of_work(values))
+        is_whole = isinstance(weight, int) and weight < 2**63
+        number, dtype = (weight, torch.int64) if is_whole else (float(weight), torch.float64)
+        weight = torch.full((), number, dtype=dtype, device=_place_of_work(values))
     weights = None if weight is None else fitted(weight, shape, key, "weight")
     return Samples(key, op, values, weights, by, names)
 

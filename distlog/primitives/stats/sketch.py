@@ -208,18 +208,18 @@ def finish(key: str, sketch: Sketch, weight: int) -> tuple[dict[str, float], Bin
     figures[f"{key}/max"] = high
     values, counts = _joined(sketch.levels)
     reached = counts.cumsum()
-    shares = _shares((*sketch.quantiles, 0.1, 0.9))
+    shares = _shares((*sketch.quantiles, 0.25, 0.5, 0.75))
     places = [max(-(-count * above // below), 1) for _, above, below in shares]
-    *found, tenth, ninth = values[reached.searchsorted(places)].tolist()
+    *found, lower, median, upper = values[reached.searchsorted(places)].tolist()
     known = {1: low, count: high}
     for (name, _, _), place, value in zip(shares, places, found, strict=False):
         figures[f"{key}/{name}"] = known.get(place, value + 0.0)
-    if tenth == ninth:  # most samples are equal, so the others decide what an outlier is
-        others = values[values != tenth]
+    if median in (lower, upper):  # many samples are equal, so the others say what an outlier is
+        others = values[values != median]
         if len(others) > 2:
-            tenth = min(tenth, float(others[len(others) // 10]))
-            ninth = max(ninth, float(others[-2 - len(others) // 10]))
-    edges = _edges(values, low, high, tenth, ninth)
+            lower = min(lower, float(others[(len(others) + 2) // 4]))
+            upper = max(upper, float(others[-1 - (len(others) + 2) // 4]))
+    edges = _edges(values, low, high, lower, upper, is_discrete=len(values) < count)
     before = values.searchsorted(edges[1:-1])
     passed = [0, *np.concatenate([[0], reached])[before].tolist(), count]
     binned = [end - start for start, end in itertools.pairwise(passed)]
@@ -233,20 +233,27 @@ def _shares(quantiles: tuple[float, ...]) -> list[tuple[str, int, int]]:
     return [(f"p{(share * 100).normalize():f}", *share.as_integer_ratio()) for share in shares]
 
 
-def _edges(values: Array, low: float, high: float, tenth: float, ninth: float) -> list[float]:
-    """Even bins over the bulk, and a few wider ones on a side that has outliers."""
-    reach = 2 * (ninth - tenth) or math.inf
+def _edges(
+    values: Array, low: float, high: float, lower: float, upper: float, *, is_discrete: bool
+) -> list[float]:
+    """Even bins over the bulk, and a few wider ones on a side that is far beyond the quartiles."""
+    reach = 4 * (upper - lower) or math.inf
     first, last = low, high
-    # A tail is set apart only where it would take more than half of the bins.
-    if low < tenth - 2 * reach:
-        first = float(values[values.searchsorted(tenth - reach)])
-    if high > ninth + 2 * reach:
-        last = float(values[values.searchsorted(ninth + reach, "right") - 1])
+    # A tail is set apart only where it would take most of the bins.
+    if low < lower - 2 * reach:
+        first = float(values[values.searchsorted(lower - reach)])
+    if high > upper + 2 * reach:
+        last = float(values[values.searchsorted(upper + reach, "right") - 1])
     inner = _even(first, last, _BINS)
+    # Equal bins that held unequal numbers of integers, or of bfloat16s, would show false peaks.
     if _BINS < last - first < _BINS**2 and first.is_integer() and not (values % 1).any():
-        # Bins that held unequal numbers of integers would show false peaks.
         width = math.ceil((last - first) / _BINS)
         inner = [first + width * step for step in range(math.ceil((last - first) / width))]
+    elif is_discrete and len(values) > _BINS:
+        places = values.searchsorted(inner[1:]).clip(1, len(values) - 1)
+        left, right = values[places - 1] / 2, values[places] / 2
+        is_close = right - left < (inner[1] - first) / 2
+        inner[1:] = np.where(is_close, left + right, inner[1:]).tolist()
     below = _even(low, first, _OUTLIER_BINS) if low < first else []
     # A bin holds its left edge, and the bulk's last sample belongs to the bulk.
     above = _even(math.nextafter(last, high), high, _OUTLIER_BINS) if last < high else []

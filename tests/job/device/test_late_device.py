@@ -54,7 +54,7 @@ def test_recording_reads_nothing_back(tmp_path, fake_device):
                     record_every_kind(log)
                     log.scalars(distlog.grad_stats(model))
                     log.distribution("few", torch.rand(9), mask=torch.rand(9) > 0.1)
-                    log.distribution("many", torch.rand(9000), mask=torch.rand(9000) > 0.1)
+                    log.distribution("many", torch.rand(140_000), mask=torch.rand(140_000) > 0.1)
                 log.step(tokens=torch.ones((), dtype=torch.long))
             with log.phase("val"):
                 record_every_kind(log)

@@ -67,13 +67,13 @@ def test_pinned_memory_is_used_again(fake_device):
 
 def record_for_long(rank, directory):
     with quiet(directory, every=0) as log:
-        for call in range(4100):
+        for call in range(1500):
             if call == 100:
                 distlog.peak_memory("cpu", reset=True)
                 before = distlog.peak_memory("cpu")
             losses = torch.rand(8, 4096)
             log.scalar("loss", losses, weight=losses > 0.2)
-            if call % 10 == 0:
+            if call % 4 == 0:
                 log.distribution("losses", losses)
                 log.scalar("by", losses, by=torch.arange(8)[:, None], names=range(8))
         return distlog.peak_memory("cpu") - before

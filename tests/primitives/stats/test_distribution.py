@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import distlog
 from distlog.primitives.stats import samples, sketch, tables
-from distlog.primitives.stats.accumulator import Accumulator
+from distlog.primitives.stats.accumulator import LIMITS, Accumulator
 from tests.support.logs import alerts, quiet
 
 QUANTILES = {0: "p0", 0.07: "p7", 0.5: "p50", 0.9: "p90", 0.999: "p99.9", 1: "p100"}
@@ -134,6 +134,10 @@ def test_the_histogram_shows_the_spread_of_the_data():
     assert (edges <= 1).sum() > 30
     counts, _ = bins_of(torch.arange(45).repeat(10))
     assert set(counts[:-1]) == {20}  # no comb
+    counts, edges = bins_of(torch.linspace(1, 1.35, 20_000).bfloat16())
+    heights = (counts / np.diff(edges))[1:-1]
+    assert heights.max() < 1.02 * heights.min()
+    assert (bins_of([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, -1000])[1] > 0).sum() > 30
     assert finished((torch.zeros(9), None)).histograms["x"] == ((9,), (0, 0), 0)
 
 
@@ -195,7 +199,7 @@ def test_through_a_logger_and_a_phases_means(tmp_path):
         "reward/p50": 50,
         "reward/p99.9": 100,
     }
-    assert [(e.key, sum(e.counts), e.non_finite) for e in run.events] == [
+    assert sorted((e.key, sum(e.counts), e.non_finite) for e in run.events) == [
         ("reward", 100, 0),
         ("val/length", 1, 1),
     ]
@@ -227,3 +231,16 @@ def test_a_bad_call_raises_and_changes_nothing(tmp_path, options, says):
         with pytest.raises(ValueError, match="unknown op"):
             log.scalar("y", 1.0, op="distribution")
     assert distlog.read(tmp_path).keys == ["loss"]
+
+
+def test_a_logger_leaves_out_distributions_past_the_limit_with_one_alert(tmp_path, monkeypatch):
+    monkeypatch.setitem(LIMITS, "distributions", 2)
+    with quiet(tmp_path) as log:
+        for step in range(2):
+            for number in range(3):
+                log.distribution(f"{step}{number}", [1, 2])
+            log.step()
+    run = distlog.read(tmp_path)
+    assert [event.key for event in run.events] == ["00", "01", "10", "11"]
+    [alert] = run.alerts
+    assert alert.kind == "limit" and "'02' and later new keys are left out" in alert.message

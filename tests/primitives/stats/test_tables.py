@@ -43,8 +43,14 @@ def test_every_op_crosses_between_ranks_exactly():
     assert values.pop("reward/std") == pytest.approx(np.std([0, 1, 7, 7]))
     rewards = {"count": 4, "mean": 3.75, "min": 0, "max": 7, "p50": 1}
     assert values == {
-        "loss": 5 / 3, "whole": 2.0**60, "seen": 6, "seconds": 1, "huge": 2**70 + 1, "lr": 5,
-        "class/a": 1, "class/b": 1,
+        "loss": 5 / 3,
+        "whole": 2.0**60,
+        "seen": 6,
+        "seconds": 1,
+        "huge": 2**70 + 1,
+        "lr": 5,
+        "class/a": 1,
+        "class/b": 1,
         **{f"reward/{name}": value for name, value in rewards.items()},
     }
     assert (type(values["seen"]), type(values["seconds"])) == (int, float)
