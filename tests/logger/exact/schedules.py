@@ -92,6 +92,8 @@ def random_attempt(chance, start, ends, *, in_step):
     if chance.random() < 0.2:
         every[chance.randrange(RANKS)] = chance.choice([4, 7])
     dense = [chance.sample(list(OPS), chance.randint(1, 4)) for _ in range(RANKS)]
+    if len(set(ends)) > 1:  # or a key might come from one count only, and stand there
+        dense = [dense[0]] * RANKS
     attempt = Attempt(start, every, [[] for _ in range(RANKS)], ends, [])
     uses_fabric, point_steps = chance.random() < 0.3, chance.sample(range(60), 60)
 

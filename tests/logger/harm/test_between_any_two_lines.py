@@ -105,9 +105,7 @@ def switch_threads(rank, root):
 def test_another_thread_may_run_between_any_two_lines(tmp_path):
     for name, (lines, run) in on_ranks(1, switch_threads, tmp_path)[0].items():
         assert lines > 10 and run.alerts == [], name
-        assert (sum(run.series("calls").values()), run.series("others")) == (
-            2 * lines + 2,
-            {0: lines},
-        )
+        others = run.series("others")[0] + run.series("val/others").get(0, 0)
+        assert (sum(run.series("calls").values()), others) == (2 * lines + 2, lines), name
         tokens = (lines + 1) * (7 if "step" in name else 2)
         assert run.series("total/tokens")[20 * lines + 20] == tokens, name

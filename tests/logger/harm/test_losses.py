@@ -145,9 +145,9 @@ def test_a_rank_that_is_stopped_and_continued_reports_no_loss(tmp_path):
 def merge_badly(rank, directory):
     merge = partial.merge
 
-    def faulty(parts):
-        merged = merge(parts)
-        if len(merged.senders) > 1 and any("poison" in table.keys for table in merged.shared):
+    def faulty(parts, **options):
+        merged = merge(parts, **options)
+        if len(merged.senders) > 1 and any("poison" in table.keys for table in merged.tables):
             raise ValueError("a bug")
         return merged
 
