@@ -37,8 +37,8 @@ class Requests:
             self._began = time.monotonic()
             self._thread = start_thread(self._name, self._run)
 
-    def finish(self, patience: float, *, is_last_chance: bool = False) -> None:
-        """Wait until all are made, one fails, or one has taken `patience` seconds; then `check`.
+    def wait(self, patience: float, *, is_last_chance: bool = False) -> None:
+        """Until all are made, one has to be made again, or one has taken `patience` seconds.
 
         At the last chance a failure does not stop the rest.
         """
@@ -49,8 +49,7 @@ class Requests:
             self._thread.join(max(self._left(patience), 0))
             is_hung = self._is_running() and self._left(patience) <= 0
             if is_hung or (self._has_paused and not self._is_running()):
-                break
-        self.check(patience)
+                return
 
     def check(self, patience: float) -> None:
         """Raises the first error since the last check, or TimeoutError for a call that hangs."""

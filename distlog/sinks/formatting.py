@@ -62,10 +62,6 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def is_timing(key: str) -> bool:
-    return (key.startswith("time/") or "/time/" in key) and not key.endswith("_rank")
-
-
 def cell(value: str | float | None) -> str:
     """A table's cell as text, with every digit that a number had before it became a float64.
 

@@ -135,12 +135,14 @@ class Mlflow:
                 self._finish_uploads(is_last_chance=True)
 
     def _send(self, *, is_last_chance: bool = False) -> None:
+        self._tracking.wait(self._patience, is_last_chance=is_last_chance)
         with _naming("tracking store"):
-            self._tracking.finish(self._patience, is_last_chance=is_last_chance)
+            self._tracking.check(self._patience)
 
     def _finish_uploads(self, *, is_last_chance: bool = False) -> None:
+        self._artifacts.wait(self._patience, is_last_chance=is_last_chance)
         with _naming("artifact store"):
-            self._artifacts.finish(self._patience, is_last_chance=is_last_chance)
+            self._artifacts.check(self._patience)
 
     def _upload(self, function: Callable[[str, Any], None], path: str, content: object) -> None:
         if len(self._artifacts) >= _MOST_WAITING:
@@ -167,8 +169,9 @@ class Mlflow:
         self._highest_step = max(self._highest_step, row.step)
         self._latest_time = max(self._latest_time, when)
         self._metrics += [(valid_name(k), float(v), when, row.step) for k, v in row.values.items()]
-        if len(self._metrics) >= _MOST_METRICS:
+        if len(self._metrics) + len(row.values) > _MOST_METRICS:  # the next row would not fit
             self._queue_metrics()
+            self._tracking.wait(self._patience)  # now, so that the Logger sees the pace
 
     def _queue_metrics(self) -> None:
         for batch in _batches(self._metrics, _MOST_METRICS):

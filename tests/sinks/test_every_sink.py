@@ -9,9 +9,11 @@ import torch
 
 import distlog
 from distlog.view.main import main
-from tests.support.logs import alerts, quiet, train
+from tests.support.logs import alerts, quiet, train, written
 from tests.support.pictures import gif, mp4, pixels, sound
+from tests.support.ranks import on_ranks, until
 from tests.support.readers import tensorboard_events, wandb_runs
+from tests.support.written_runs import alert, attempt, row, write_run
 
 ODD_KEYS = ["../x", "a:b", "k" * 300, "样本/图", "/absolute", "a/../../b", "A:B"]
 TEXT = "__bold__ <video> [red]x[/red] \x1b[31m ``` 猫\nsecond line"
@@ -155,3 +157,53 @@ def test_histograms(sink):
 def test_text_is_shown_as_typed(sink):
     shown = sink.text("text")
     assert shown == TEXT or (isinstance(sink, TensorBoard) and shown == TEXT.replace("\x1b", "?"))
+
+
+class WatchedWandb(distlog.sinks.Wandb):
+    has_started = False
+
+    def write(self, record):
+        super().write(record)
+        self.has_started = True
+
+
+def fall_behind(rank, directory):
+    with quiet(directory, sinks=["tensorboard", wandb := WatchedWandb()], timeout=3) as log:
+        for step in range(1, 7):
+            if rank == 1 and step == 3:
+                until(lambda: 6 in written(directory))  # without this rank
+            log.scalar("loss", float(rank))
+            log.step(tokens=10)
+        until(lambda: written(directory, "total/tokens").get(6) == 120)
+        until(lambda: rank or wandb.has_started)  # which may take longer than the timeout
+
+
+@pytest.mark.ranks
+def test_a_late_ranks_share_reaches_every_sink(tmp_path):
+    on_ranks(2, fall_behind, tmp_path)
+    assert alerts(tmp_path, "late")
+    board, wandb = TensorBoard(tmp_path), Wandb(tmp_path)
+    for sink in Directory(tmp_path), board, wandb:
+        assert sink.series("loss") == dict.fromkeys(range(1, 7), 0.5)
+        assert sink.series("total/tokens") == {step: 20 * step for step in range(1, 7)}
+    assert len(board.events.Scalars("loss")) == sum("loss" in r for r in wandb.run.history) == 6
+    assert board.series("distlog/missing_ranks") == wandb.series("distlog/missing_ranks") == {}
+
+
+def test_an_export_has_attached_values_and_marks_but_nothing_hidden(tmp_path, capsys):
+    rows = [row(1, {"loss": 1}), row(2, {"loss": 9}), row(3, {"loss": 9})]
+    rows += [row(2, {"loss": 2, "_missing": [1]}, attempt=1)]
+    attempts = [attempt(status="crashed"), attempt(1, start_step=1, world_size=2)]
+    write_run(tmp_path, rows, attempts=attempts, events=[alert("crash", 3, "oops")])
+    write_run(tmp_path / "attached/eval", [row(1, {"score": 7})])
+    for to in "tensorboard", "wandb":
+        assert main(["export", str(tmp_path), "--to", to]) == 0
+    wandb = Wandb(tmp_path / "export/wandb")
+    for sink in TensorBoard(tmp_path / "export"), wandb:
+        found = [sink.series(key) for key in ("loss", "score", "distlog/missing_ranks")]
+        assert found == [{1: 1, 2: 2}, {1: 7}, {2: 1}]
+    assert wandb.run.of_type("exit")[0].exit_code == 0
+    capsys.readouterr()
+    assert main(["export", str(tmp_path), "--to=csv", "--out=-"]) == 0
+    header = '"_step","loss","score","distlog/missing_ranks"'
+    assert capsys.readouterr().out.split() == [header, "1,1,7,", "2,2,,1"]

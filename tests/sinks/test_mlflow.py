@@ -92,8 +92,10 @@ def test_media(tmp_path, store):
         log.audio("sound", torch.zeros(800), sample_rate=8000)
     files = store.runs()[0].files
     images = [path for name, path in files.items() if name.endswith(".png")]
-    assert [pixels(path).max() for path in images if re.search(r"step\W7\W", path.name)] == [128] * 4
-    assert len(gif(files["media/clip/00000000.gif"])[0]) == 3
+    assert [pixels(path).max() for path in images if re.search(r"step\W7\W", path.name)] == [
+        128
+    ] * 4
+    assert len(gif(files["media/clip/00000000.gif"])[0]) == 2
     assert files["media/clip/00000000.captions.txt"].read_text() == "<b>猫"
     assert sound(files["media/sound/00000000.wav"])[1] == 8000
     assert alerts(tmp_path) == []

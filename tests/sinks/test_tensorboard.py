@@ -167,6 +167,15 @@ def root(tmp_path_factory):
     attempt("evaluated", 0, 50, 1)
     attempt("evaluated", 20, 0, 2)
 
+    for steps, value in (range(1, 60), 1), (range(41, 50), 2):  # resumed by Fabric's steps alone
+        with distlog.Logger(root / "fabric", sinks="tensorboard") as log:
+            fabric = distlog.FabricLogger(log)
+            fabric.log_hyperparams({"lr": value})
+            for step in steps:
+                if step % 10 == 1:
+                    fabric.log_metrics({"accuracy": value}, step=step // 10)
+                fabric.log_metrics({"loss": value}, step=step)
+
     with mock.patch("time.time", lambda now=time.time: now() + 300):
         ahead = Attempt(root / "skewed")
         ahead.row(1, {"loss": 1.0})
@@ -197,9 +206,10 @@ def get(root, request):
 @pytest.mark.ranks
 def test_the_server_shows_what_read_gives(root, get):
     randoms = (path.name for path in root.glob("random*"))
-    for run in "resumed", "restarted", "evaluated", "skewed", *randoms:
+    for run in "resumed", "restarted", "evaluated", "skewed", "fabric", *randoms:
         assert_served(get, root, run)
     assert served(get, "evaluated", "val/loss") == [[0, 1], [20, 2], [50, 1]]
+    assert served(get, "fabric", "loss") == [[step, 1 + (step > 40)] for step in range(1, 50)]
     images = get("plugin/images/images", run="resumed/tensorboard", tag="image")
     assert [image["step"] for image in images] == [110]
 
@@ -254,10 +264,11 @@ def test_trials_have_the_runs_name_and_its_latest_config(get):
 
     def trials():
         found = get("plugin/hparams/session_groups", request=json.dumps(request))["sessionGroups"]
-        return len(found) == 4 and {one["name"].split()[0]: one["hparams"] for one in found}
+        return len(found) == 5 and {one["name"].split()[0]: one["hparams"] for one in found}
 
     found = until(trials)
     assert found["resumed"] == {"lr": 0.2, "model.layers": "[1, 2]"}
+    assert found["fabric"] == {"lr": 2}
     assert found["odds"] == {"lr": 0.5, "seed": 1}
 
 
