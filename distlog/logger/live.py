@@ -34,7 +34,7 @@ from distlog.logger.send.messages import Hello
 from distlog.logger.send.outbox import Outbox
 from distlog.logger.send.partial import Totals
 from distlog.logger.send.sender import Bystander, Role, Sender
-from distlog.logger.write.attempt import Attempt
+from distlog.logger.write.attempt import OwnAttempt
 from distlog.logger.write.inbox import Inbox
 from distlog.logger.write.writer import Writer
 from distlog.primitives.every import Every
@@ -71,7 +71,7 @@ class Live:
         self._finder = finder
         self._recorder = recorder
         self._intake = intake
-        self._attempt: Attempt | None = None
+        self._attempt: OwnAttempt | None = None
         self._writer: Writer | None = None
 
         intake.rank = own
@@ -180,7 +180,7 @@ class Live:
         """For an error that close() took for the end of a loop. Only the disk can still be told."""
         if self._attempt and self._writer:
             message = mask_text(f"rank {self._intake.rank} {ending.cause}")
-            alert = self._writer.with_facts(self._intake.alert_of("crash", message))
+            alert = self._writer.watch.with_facts(self._intake.alert_of("crash", message))
             amend = self._attempt.directory.amend
             start_thread("ending", amend, alert, Facts({"status": "crashed"})).join(
                 ending.time_left()
@@ -196,7 +196,7 @@ class Live:
         stderr: Stderr,
     ) -> Writer:
         progress = functools.partial(self._recorder.progress, options.total_steps)
-        self._attempt = attempt = Attempt(options, size, progress, self._intake, stderr)
+        self._attempt = attempt = OwnAttempt(options, size, progress, self._intake, stderr)
         inbox, every = None, options.every
         if len(self.ranks) > 1:
             schedule = every.n, bool(every.warmup), bool(every.first)

@@ -200,6 +200,7 @@ class Cutter:
             self._take_flush(event)
         elif isinstance(event, Start):
             self._count = max(self._count, event.step)
+            self._send_points()  # which may have been logged before the start was known
             self._receiver.send(event)
 
     def _take_step(self, step: Step, cost: int, schedule: Every) -> None:

@@ -131,6 +131,11 @@ def heartbeat_interval(ranks: int) -> float:
     return max(1.0, ranks / 1000)
 
 
+def lag(ranks: int) -> float:
+    """The longest that news from a live rank takes to arrive: a dispatcher's round, then a poll."""
+    return heartbeat_interval(ranks) + 2.5 * poll_interval(ranks)
+
+
 def hurried(interval: float) -> float:
     """The pause while closing or saving, or while a large message is crossing."""
     return interval / 175

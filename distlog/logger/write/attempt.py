@@ -20,7 +20,7 @@ from distlog.run.writing.directory import Facts, RunDirectory
 from distlog.run.writing.history import Earlier
 
 
-class Attempt:
+class OwnAttempt:
     def __init__(
         self,
         options: Options,

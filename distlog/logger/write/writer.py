@@ -1,6 +1,5 @@
 """The writer's role: from its own and all other ranks' messages to rows and alerts."""
 
-import dataclasses
 import functools
 import math
 import queue
@@ -9,25 +8,21 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from distlog.job.naming import name_ranks
-from distlog.job.notice import describe, internal_error
+from distlog.job.notice import internal_error
 from distlog.job.ranks import has_process_group, world_size
 from distlog.logger.arguments import Options
 from distlog.logger.ending.ending import Ending
 from distlog.logger.ending.endings import is_interactive
-from distlog.logger.health.deaths import DeathWatch
-from distlog.logger.health.drift import Drift, DriftDetector
 from distlog.logger.health.fingerprints import Fingerprints
-from distlog.logger.health.phases import PhaseWatch
-from distlog.logger.health.probes.processes import is_running, machine_id
-from distlog.logger.health.stalls import StallWatch, Whereabouts
-from distlog.logger.health.starts import StartWatch, different_schedules
+from distlog.logger.health.job_watch import JobWatch
+from distlog.logger.health.stalls import Whereabouts
 from distlog.logger.record.intake import Intake
 from distlog.logger.send import mailbox, messages
 from distlog.logger.send.mailbox import Notice, Position, Reply
 from distlog.logger.send.messages import Answer, Ask, Hello, Item, Parcel
 from distlog.logger.send.partial import Heading, Kind, Partial, Start, Totals
 from distlog.logger.send.sender import undelivered
-from distlog.logger.write.attempt import Attempt
+from distlog.logger.write.attempt import OwnAttempt
 from distlog.logger.write.checkpoints import Checkpoint, Checkpoints
 from distlog.logger.write.copies import Copies
 from distlog.logger.write.inbox import Delivery, Inbox
@@ -48,7 +43,7 @@ _MOST_FAULTS = 100  # in one round
 
 
 class Writer:
-    """Runs on the dispatcher's thread. Its only I/O is a look at /proc when a rank falls silent."""
+    """Runs on the dispatcher's thread, and does no I/O."""
 
     def __init__(
         self,
@@ -56,7 +51,7 @@ class Writer:
         ranks: Sequence[int],
         own: Hello,
         intake: Intake,
-        attempt: Attempt,
+        attempt: OwnAttempt,
         inbox: Inbox | None,
         on_files: Callable[[Files], None],
     ) -> None:
@@ -71,9 +66,7 @@ class Writer:
         self._now = 0.0
         self._closing_since = math.inf
 
-        heartbeat = mailbox.heartbeat_interval(len(ranks))
-        lag = heartbeat + 2.5 * mailbox.poll_interval(len(ranks))  # a dispatcher, then a poll
-        self._roster = roster = Roster(ranks, max(options.timeout, 2 * lag))
+        self._roster = roster = Roster(ranks, max(options.timeout, 2 * mailbox.lag(len(ranks))))
         self._copies = copies = Copies(ranks[-1], own.place, own.visible_copies)
         self._points = Points(roster, options.row_timeout, copies.keeps_ranks_apart)
         self._windows = Windows(
@@ -88,17 +81,8 @@ class Writer:
         # One process at a prompt is waiting for its user.
         is_at_a_prompt = attempt.info.world_size == 1 and is_interactive()
         stall_after = math.inf if is_at_a_prompt else options.stall_after or math.inf
-        self._stalls = StallWatch(roster, stall_after, lag, 0)
-        self._stall_time = 0.0  # that both lines of the latest stall alert carry
-        self._starts = StartWatch(attempt.info.last_step > 0)
-        self._phases = PhaseWatch(roster, lag)
-        self._deaths = DeathWatch(roster, heartbeat, self._is_running)
-        self._drifts = DriftDetector(len(ranks))
-        self._machine = machine_id()
-        self._hellos: dict[int, Hello] = {}
-        self._greeted = 0  # how many of those run.json has
-        self._echoes: list[Alert] = []  # of endings, to follow any `lost` alert
-        self._from_disk: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.watch = JobWatch(roster, attempt, intake, stall_after)
+        self._named_hosts = 0  # how many ranks' hosts run.json has
         self._store_is_lost = False
         self._corrected_at = 0.0
         self._yielded_at = 0.0
@@ -107,7 +91,7 @@ class Writer:
 
     @property
     def notice(self) -> Notice:
-        return Notice(self._checkpoints.requests, self._stalls.question)
+        return Notice(self._checkpoints.requests, self.watch.stalls.question)
 
     @property
     def is_congested(self) -> bool:
@@ -116,10 +100,8 @@ class Writer:
     # What ranks send
 
     def send_partial(self, heading: Heading, partial: Partial) -> None:
-        self._starts.note_partial(heading)
+        self.watch.see_partial(heading, partial, self._now)
         if heading.kind is Kind.POINT:
-            if heading.phase:
-                self._phases.see(heading, partial, self._now)
             is_taken = self._points.add(heading, partial, self._now)
         else:
             self.totals.note(heading.step, partial.reports)
@@ -130,7 +112,7 @@ class Writer:
                 f"values from {name_ranks(partial.senders)} come too late to correct their rows; "
                 "they go to the writer's log"
             )
-            self._alert([Finding("late", message, sorted(partial.senders), once="old")])
+            self.watch.alert([Finding("late", message, sorted(partial.senders), once="old")])
 
     def send(self, item: Item, rank: int | None = None) -> None:
         rank = self._rank if rank is None else rank
@@ -139,26 +121,18 @@ class Writer:
         elif isinstance(item, Ask):
             reply = functools.partial(self._reply, rank, item.ticket)
             self._checkpoints.ask(rank, item.step, reply, self._now)
-        elif isinstance(item, Hello):
-            self._greet(rank, item)
-        elif isinstance(item, Start):
-            self._attempt.note_start(item, self._now)
-            self._alert(self._starts.see(rank, item))
-        elif isinstance(item, Whereabouts):
-            self._stalls.note_answer(rank, item)
-        elif isinstance(item, Fingerprints):
-            self._compare_replicas(rank, item)
         elif isinstance(item, Files):
             self._on_files(item)
         elif isinstance(item, Config):
             self._outputs.publish(self._attempt.add_to_config(item))
-        elif not isinstance(item, Alert):
-            self._outputs.publish(item)
-        elif item.kind in ("crash", "signal"):
-            self._roster.cut_short.add(rank)
-            self._deaths.hold(item, self._now)
+        elif isinstance(item, Hello | Start | Whereabouts | Fingerprints | Alert):
+            if isinstance(item, Hello):
+                self._greet(rank, item)
+            elif isinstance(item, Start):
+                self._attempt.note_start(item, self._now)
+            self.watch.see(rank, item, self._now)
         else:
-            self._outputs.publish(self.with_facts(item))
+            self._outputs.publish(item)
 
     def send_files(self, item: Files) -> None:
         self._outputs.save_files(item)
@@ -172,34 +146,22 @@ class Writer:
         self._inbox.reply(rank, Reply(ticket, totals))
 
     def _greet(self, rank: int, hello: Hello) -> None:
-        self._hellos[rank] = hello
         self._roster.hosts[rank] = hello.host
         if place := hello.place:
             self._roster.places[rank] = place
             self._roster.stages[rank] = place.stage
-        self._alert(mesh_findings(self._copies.note(rank, place, hello.visible_copies)))
-
-    def _compare_replicas(self, rank: int, fingerprints: Fingerprints) -> None:
-        try:
-            self._name_drifts(self._drifts.add(rank, fingerprints, self._now))
-        except messages.MALFORMED as error:
-            self._malformed(rank, error)
-
-    def _name_drifts(self, drifts: list[Drift]) -> None:
-        for drift in drifts:
-            message = drift.message(self._roster.where)
-            self._alert([Finding("drift", message, drift.ranks, drift.step, key=drift.names[0])])
+        self.watch.alert(mesh_findings(self._copies.note(rank, place, hello.visible_copies)))
 
     def _take(self, delivery: Delivery) -> None:
         for rank in delivery.malformed:
-            self._malformed(rank, ValueError("it is not a distlog message"))
+            self.watch.malformed(rank, ValueError("it is not a distlog message"))
         for some in delivery.messages:
             alike: dict[tuple[Heading, bytes], dict[int, Parcel]] = {}
             for rank, message in some.items():
                 try:
                     item = messages.unpack(message)
                 except messages.MALFORMED as error:
-                    self._malformed(rank, error)
+                    self.watch.malformed(rank, error)
                     continue
                 if isinstance(item, Parcel):
                     alike.setdefault((item.heading, item.layout), {})[rank] = item
@@ -225,7 +187,7 @@ class Writer:
             )
         except messages.MALFORMED as error:
             if len(parcels) == 1:
-                return self._malformed(min(parcels), error)
+                return self.watch.malformed(min(parcels), error)
             for rank, parcel in parcels.items():  # to find whose it is
                 self._take_parcels(heading, {rank: parcel})
             return None
@@ -236,17 +198,13 @@ class Writer:
     def advance(self, position: Position, now: float) -> None:
         self._now = now
         self._roster.report(self._rank, position, now)
-        while not self._from_disk.empty():
-            self._from_disk.get()()
         self._check_store()
         self._write_rows()
-        self._check_stall()
         if self._inbox:
             self._inbox.post(self.notice)
 
     def flush(self) -> None:
-        while self._echoes:
-            self._outputs.publish(self.with_facts(self._echoes.pop(0)))
+        self.watch.release_echoes()
         self._outputs.flush()
 
     def _write_rows(self, *, final: bool = False, blames: bool = True) -> None:
@@ -254,10 +212,10 @@ class Writer:
         for delivery in self._inbox.take() if self._inbox else ():
             self._take(delivery)
             self._let_training_run()
-        self._note_ranks(final)
-        lost, echoes = self._deaths.check(self._rank, polled, now, final=final)
-        self._alert(lost)
-        self._echoes += echoes
+        if self._named_hosts < len(self._roster.hosts):
+            self._named_hosts = len(self._roster.hosts)
+            self._attempt.note_ranks(self._roster.hosts, self._roster.places)
+        self.watch.check(polled, now, final=final)
         if (earlier := self._attempt.earlier(math.inf if final else now)) is None:
             return  # totals go on from the earlier attempts', which are still being read
         self.totals.earlier, self.totals.start = earlier, self._attempt.start or Start()
@@ -278,11 +236,13 @@ class Writer:
         for _ in range(_MOST_FAULTS):
             try:
                 for ready in take_rows(*args):
-                    self._alert(self._pipeline.publish(ready))
+                    self.watch.alert(self._pipeline.publish(ready))
                     self._let_training_run()
                 return
             except Exception as error:
-                self._alert([Finding("internal", internal_error(error), once=repr(type(error)))])
+                self.watch.alert(
+                    [Finding("internal", internal_error(error), once=repr(type(error)))]
+                )
 
     def _is_in_a_phase(self, checkpoint: Checkpoint) -> bool:
         return self._points.is_underway(checkpoint.request.step, checkpoint.replies, self._now)
@@ -306,30 +266,18 @@ class Writer:
         for reply in checkpoint.replies.values():
             self._outputs.after_disk(functools.partial(reply, totals))
 
-    def _note_ranks(self, final: bool) -> None:
-        if self._greeted < len(self._hellos):
-            self._attempt.note_ranks(self._roster.hosts, self._roster.places)
-        elif not final:
-            return
-        self._greeted = len(self._hellos)
-        if final or self._greeted == len(self._roster.heard):
-            schedules = {rank: hello.every for rank, hello in self._hellos.items()}
-            self._alert([different_schedules(schedules, self._rank)])
-
     def _name_trouble(self, final: bool, blames: bool) -> None:
         for newly_late in (self._windows.newly_late, self._points.newly_late):
             while newly_late:
                 step, ranks = newly_late.pop(0)
-                self._alert([self._late(step, ranks, final)] if blames else [])
+                self.watch.alert([self._late(step, ranks, final)] if blames else [])
         while self._points.replaced:
             step, key = self._points.replaced.pop(0)
             message = (
                 f"{key!r} has gone back to step {step}, so its new values replace the points that "
                 "it had; give a step that keeps counting, such as the number of batches so far"
             )
-            self._alert([Finding("step_mismatch", message, step=step, once="back", key=key)])
-        self._alert(self._phases.check(self._now, final=final))
-        self._name_drifts(self._drifts.overdue(math.inf if final else self._now))
+            self.watch.alert([Finding("step_mismatch", message, step=step, once="back", key=key)])
 
     def _late(self, step: int, ranks: list[int], final: bool) -> Finding:
         when = "before the writer closed" if final else "in time"
@@ -338,21 +286,6 @@ class Writer:
         if not any(self._roster.counts[rank] for rank in ranks):
             message += ". Every rank must make a Logger and step it, unless ranks= leaves it out"
         return Finding("late", message, ranks, step, summary=summary)
-
-    def _check_stall(self) -> None:
-        if (finding := self._stalls.report(self._now)) is None:
-            return
-        alert = self._intake.alert_of(*finding[:4])
-        if self._stalls.has_only_stacks:
-            self._stall_time = alert.time
-            self._outputs.to_disk(self.with_facts(alert))
-            self._outputs.after_disk(self._after_stacks)
-        else:
-            self._intake.put(dataclasses.replace(alert, time=self._stall_time))
-
-    def _after_stacks(self) -> None:
-        self._from_disk.put(lambda: self._stalls.ask_for_collectives(self._now))
-        self._intake.wake()
 
     def _check_store(self) -> None:
         if self._inbox is None:
@@ -375,7 +308,9 @@ class Writer:
             self._intake.alert("store", f"{message}alone; other ranks keep theirs in their logs")
         elif self._store_is_lost and not trouble:  # the ranks could not be heard meanwhile
             heard = [rank for rank, when in roster.heard.items() if when > -math.inf]
-            roster.heard.update(dict.fromkeys(set(heard) - self._deaths.lost.keys(), self._now))
+            roster.heard.update(
+                dict.fromkeys(set(heard) - self.watch.deaths.lost.keys(), self._now)
+            )
         self._store_is_lost = trouble is not None
 
     # The ending
@@ -395,7 +330,7 @@ class Writer:
             rank not in roster.late
             or roster.is_alive(rank, now)
             or (in_grace and roster.heard[rank] == -math.inf)
-            for rank in roster.present - self._deaths.lost.keys()
+            for rank in roster.present - self.watch.deaths.lost.keys()
         )
         return is_done and self._attempt.earlier(now) is not None
 
@@ -412,41 +347,6 @@ class Writer:
             self._inbox.link.stop(min(ending.time_left(), 1 + self._inbox.interval))
         if (absent := self._roster.present) and ending.status == "finished":
             ending.losses.append(f"whatever {name_ranks(absent)} had not sent yet")
-
-    # Alerts
-
-    def _alert(self, findings: Iterable[Finding | None]) -> None:
-        for one in findings:
-            if one is not None:
-                self._intake.alert(*one[:5], key=one.key, since=one.since, summary=one.summary)
-
-    def with_facts(self, alert: Alert) -> Alert:
-        """With what only the writer knows: the attempt, and the ranks' hosts and coordinates."""
-        roster = self._roster
-        first, newline, rest = alert.message.partition("\n")
-        summary = alert.summary or first
-        coordinates = (
-            roster.coordinates(alert.ranks) if len(alert.ranks) < len(roster.heard) else ""
-        )
-        if coordinates and coordinates not in alert.message and name_ranks(alert.ranks) in first:
-            first, summary = f"{first} ({coordinates})", f"{summary} ({coordinates})"
-        hosts = dict.fromkeys(roster.hosts[rank] for rank in alert.ranks if rank in roster.hosts)
-        return dataclasses.replace(
-            alert,
-            message=first + newline + rest,
-            summary=summary,
-            attempt=self._attempt.directory.attempt,
-            hosts=tuple(hosts),
-        )
-
-    def _malformed(self, rank: int, error: Exception) -> None:
-        message = f"skipped a malformed message from rank {rank} ({describe(error)})"
-        self._alert([Finding("malformed", message, [rank], once=rank // 64)])
-
-    def _is_running(self, rank: int) -> bool | None:
-        hello = self._hellos.get(rank)
-        is_here = hello is not None and hello.machine and hello.machine == self._machine
-        return is_running(hello.pid) if hello and is_here else None
 
     def _let_training_run(self) -> None:
         # Left alone, Python would make the training thread wait 5 ms for the GIL at every op.

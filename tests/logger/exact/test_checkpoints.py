@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 
 import distlog
 from distlog import sinks
+from distlog.logger.health import job_watch
 from distlog.logger.state import unpack_state
 from distlog.logger.write import checkpoints
 from tests.support.logs import alerts, quiet, rows_of, written
@@ -291,9 +292,7 @@ def test_a_row_that_lacks_a_rank_has_no_sums_and_is_no_base(tmp_path):
 
 
 def come_back(rank, directory):
-    from distlog.logger.write import writer
-
-    writer.machine_id = lambda: "another host"  # so only its silence can tell
+    job_watch.machine_id = lambda: "another host"  # so only its silence can tell
     memory = sinks.Memory()
     with quiet(directory, every=10, timeout=2, sinks=memory) as log:
         run_to(log, 10)
