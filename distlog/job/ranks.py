@@ -11,7 +11,6 @@ from distlog.job import launchers
 from distlog.job.internals import constant_when_compiled
 from distlog.job.launchers import Identity as Identity
 from distlog.job.launchers import launcher_identity as launcher_identity
-from distlog.job.naming import name_ranks as name_ranks
 
 P = ParamSpec("P")
 R = TypeVar("R")

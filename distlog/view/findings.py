@@ -22,7 +22,6 @@ from distlog.sinks.formatting import number
 from distlog.view.headline import flat_config, training_losses
 from distlog.view.outcome import ENDINGS, Outcome, outcome_of
 from distlog.view.waits import Episode, episodes
-from distlog.view.waits import stage as stage
 
 # Shares of the time that the job was up. Every run spends some on validation, and means to.
 _LEAST_SHARE = 0.1

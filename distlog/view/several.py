@@ -18,8 +18,7 @@ from distlog.run.reading.files import ATTACHED_FOLDER
 from distlog.run.reading.run import Run, history_of, read, read_on
 from distlog.sinks.formatting import number
 from distlog.view.findings import Findings
-from distlog.view.headline import better, result
-from distlog.view.headline import flat_config as flat_config
+from distlog.view.headline import better, flat_config, result
 
 _DEEPEST = 4  # folders; Hydra's sweeps put a run three deep, and a wrong path must not walk a disk
 
@@ -230,7 +229,8 @@ def spread_cells(spread: Spread | None, runs: int) -> tuple[str, str, str]:
 
 def best(entries: Mapping[str, Sequence[Findings]], key: str) -> str | None:
     """The run or group whose last value is best, where the key's name says which end that is."""
-    if len(entries) < 2 or not better(key):
+    rivals = [group for group in entries.values() if any(key in one.history.keys for one in group)]
+    if len(rivals) < 2 or not better(key):
         return None
     sound = (name for name, group in entries.items() if not any(one.divergence for one in group))
     means = {name: spread.mean for name in sound if (spread := spread_of(entries[name], key))}

@@ -52,7 +52,7 @@ def summary(found: Findings, patterns: Sequence[str], *, is_brief: bool = False)
         Part(media),
         Part(_best_steps(history, patterns), urgency=3),
         Part(_time_spent(found), urgency=4),
-        Part(list(_attempts(found)), urgency=2),
+        Part([] if found.run.status == "waiting" else list(_attempts(found)), urgency=2),
         Part(list(_alerts(found, is_brief)), urgency=6),
     ]
 
@@ -75,6 +75,9 @@ def _heading(found: Findings) -> Iterator[str]:
     run = found.run
     status = "; ".join(filter(None, [found.outcome.status, found.note]))
     yield one_line(f"{run.directory}: {status}")
+    if run.status == "waiting":
+        yield "only attached processes have written so far"
+        return
     facts = [found.progress()]
     if found.seconds_left is not None:
         facts.append(f"{clock(found.seconds_left)} left")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from distlog.job.ranks import name_ranks
+from distlog.job.naming import name_ranks
 from distlog.logger.health.probes.flight_recorder import Collective, Ranges
 
 _MOST_GROUPS = 4

@@ -23,8 +23,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from distlog.job.checks import positive_number
 from distlog.job.errors import RankMismatchError, RankTimeoutError
 from distlog.job.internals import group_timeout
+from distlog.job.naming import name_ranks
 from distlog.job.notice import describe, notice
-from distlog.job.ranks import has_process_group, name_ranks, world_size
+from distlog.job.ranks import has_process_group, world_size
 from distlog.job.store import Store, group_store, lives_in_rank_zero, own_connection, peek
 from distlog.primitives.collectives.handshake import Handshake
 

@@ -16,10 +16,11 @@ from distlog.run.keys import STEP_TIME, is_automatic, is_timing, leader, natural
 from distlog.run.manifest import Attempt
 from distlog.run.reading.columns import Floats, Ints
 from distlog.run.reading.files import Lines, parse_rank_row
-from distlog.view.findings import Findings, Nan, stage
+from distlog.view.findings import Findings, Nan
 from distlog.view.report.blocks import Blocks
 from distlog.view.report.thinning import edges, finite_median
 from distlog.view.several import short_names
+from distlog.view.waits import stage
 
 _MOST_RANKS = 2**20  # a damaged run.json may claim any number
 _MOST_ROWS = 64
