@@ -176,6 +176,7 @@ def _rank_among_ancestors() -> int | None:
 
 
 def _has_group_threads(pid: int) -> bool:
+    """Before torch 2.11, only NCCL's have names."""
     for name in Path(f"/proc/{pid}/task").glob("*/comm"):
         with contextlib.suppress(OSError):  # the thread has just ended
             if name.read_bytes().startswith((b"pt_gloo", b"gloo_tcp", b"pt_nccl")):

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import distlog
 from distlog.view.demo import torchrun
@@ -13,6 +14,8 @@ from tests.support.ranks import free_port, run
 pytestmark = pytest.mark.ranks
 SCRIPT = Path(__file__).with_name("family.py")
 SRUN = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
+# These ranks set their own variables, and start children before they next call distlog.
+needs_named_threads = pytest.mark.skipif(torch.__version__ < "2.11", reason="gloo names no threads")
 
 
 def check(folder, children):
@@ -33,11 +36,13 @@ def test_children_of_torchruns_ranks(tmp_path):
     check(tmp_path, 23)
 
 
+@needs_named_threads
 def test_children_of_mp_spawns_ranks_under_srun(tmp_path):
     run([sys.executable, SCRIPT, "spawner", tmp_path, free_port()], env=SRUN)
     check(tmp_path, 16)
 
 
+@needs_named_threads
 def test_children_of_fabrics_ranks(tmp_path):
     run([sys.executable, SCRIPT, "fabric", tmp_path])
     check(tmp_path, 10)

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import torch._dynamo  # noqa: F401 - else a mode imports it, which reads tensors on torch 2.6
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -32,7 +32,7 @@ def mock_nvml(patch, is_hot):
     }
     patch.setattr(pynvml, "nvmlInit", lambda: None)
     for name, answer in answers.items():
-        patch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda *args, answer=answer: answer)
+        patch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda *args, answer=answer: answer, False)
 
 
 def step_on(device, log, seconds):

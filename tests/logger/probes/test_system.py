@@ -85,7 +85,7 @@ def nvml(monkeypatch):
 
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     for name in answers:
-        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", function(name))
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", function(name), raising=False)
     return answers
 
 
