@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from distlog.job import forks  # noqa: F401 - makes forks wait for the background threads' imports
 from distlog.job.device import streams
+from distlog.job.launchers import ALONE, parent_identity
 from distlog.job.notice import notice
 from distlog.job.ranks import (
     Identity,
@@ -67,9 +68,14 @@ class NotStarted:
 
     def may_start(self) -> bool:
         """A copy is a rank's only if it has joined a process group. Other children are helpers."""
-        if self.is_copy:
-            return (self.noted is not None or has_process_group()) and not in_loader_worker()
-        return not in_loader_worker()
+        if in_loader_worker():
+            return False
+        if not self.is_copy:
+            return True
+        if self.noted is None and not has_process_group():
+            return False
+        # A group that a rank's child made for itself alone does not entitle it to the job's run.
+        return self.identity().world_size > 1 or (parent_identity() or ALONE).world_size == 1
 
     def was_run_by_copies(self) -> bool:
         is_alone = not has_process_group() and self.noted is None

@@ -47,6 +47,15 @@ def child(name, makes_group=False):
     note(name, [distlog.rank(), distlog.world_size(), distlog.local_rank()])
 
 
+def use_copy_in_a_group_of_one(log):
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    log.scalar("loss", 100)
+    log.step()
+    log.close()
+
+
 def start_programs(name):
     subprocess.run(command("light", f"{name}-subprocess"), check=True)
     line = shlex.join(command("light", f"{name}-shell"))
@@ -73,7 +82,7 @@ def train(rank):
 
 
 def launched_rank():
-    import distlog  # noqa: F401 - before torch, as sorted imports have it
+    import distlog  # before torch, as sorted imports have it
 
     rank = int(os.environ["RANK"])
     start_programs(f"{rank}-early")
@@ -87,6 +96,9 @@ def launched_rank():
     import torch.distributed as dist
 
     start_process("fork", child, f"{rank}-own-group-fork", True)
+    unused = distlog.Logger(FOLDER / "unused", name="unused", sinks=[])
+    start_process("fork", use_copy_in_a_group_of_one, unused)
+    assert not (FOLDER / "unused").exists()
     dist.init_process_group("gloo")
     start_process("fork", child, f"{rank}-grouped-fork")
     if rank == 1:
