@@ -177,43 +177,73 @@ def count_once(
         alike["sum", 0], differing = _one_copy(alike["sum", 0], replica_of)
     if (DISTRIBUTION, 0) in alike:
         alike[DISTRIBUTION, 0], _ = _one_copy(alike[DISTRIBUTION, 0], replica_of)
+    if ("mean", 0) in alike:
+        alike["mean", 0] = _evenly_weighted(alike["mean", 0], replica_of)
     return merge(itertools.chain.from_iterable(alike.values())), differing
+
+
+class _Claims:
+    """What each rank gave for each key, from tables of one op whose parts are one rank's each."""
+
+    def __init__(self, tables: list[Table], replica_of: Array) -> None:
+        self.keys = list(dict.fromkeys(key for table in tables for key in table.keys))
+        self.cells: list[Array] = []  # for each table, its states' places in the flattened `gave`
+        self.gave = np.zeros((len(replica_of), len(self.keys)), bool)
+        self._order = replica_of.argsort(kind="stable")
+        _, self._starts, self._groups = np.unique(
+            replica_of[self._order], return_index=True, return_inverse=True
+        )
+        column_of = {key: column for column, key in enumerate(self.keys)}
+        for table in tables:
+            assert table.ranks is not None
+            is_counted = table.weights != 0
+            columns = np.array([column_of[key] for key in table.keys])
+            self.cells.append(np.where(is_counted, table.ranks, 0) * len(self.keys) + columns)
+            self.gave.ravel()[self.cells[-1][is_counted]] = True
+
+    def over_copies(self, operation: np.ufunc, by_rank: Array) -> Array:
+        """For each rank and key, the result over all ranks of its replica."""
+        result = np.empty_like(by_rank)
+        result[self._order] = operation.reduceat(by_rank[self._order], self._starts)[self._groups]
+        return result
 
 
 def _one_copy(
     tables: list[Table], replica_of: Array
 ) -> tuple[list[Table], dict[str, tuple[int, int]]]:
     """Of each replica and key, keep the lowest rank that gave a total, or else that gave a 0."""
-    keys = list(dict.fromkeys(key for table in tables for key in table.keys))
-    column_of = {key: column for column, key in enumerate(keys)}
+    claims = _Claims(tables, replica_of)
     count = len(replica_of)
-    totals: Array = np.zeros(count * len(keys))  # by rank, and then by key
-    gave = np.zeros(len(totals), bool)
-    cells = []
+    ranks = np.arange(count)[:, None]
+    totals = np.zeros(claims.gave.shape)
     with np.errstate(all="ignore"):
-        for table in tables:
-            assert table.ranks is not None
-            is_counted = table.weights != 0
-            columns = np.array([column_of[key] for key in table.keys])
-            cells.append(np.where(is_counted, table.ranks, 0) * len(keys) + columns)
+        for table, cells in zip(tables, claims.cells, strict=True):
             amounts = table.weights if table.op == DISTRIBUTION else table.values.astype(float)
-            np.add.at(totals, cells[-1].ravel(), amounts.ravel())
-            gave[cells[-1][is_counted]] = True
-        totals = totals.reshape(count, -1)
-        ranks = np.arange(count)[:, None]
-        claims = ranks + count * (2 - gave.reshape(count, -1) - (totals != 0))  # the lowest wins
-        order = replica_of.argsort(kind="stable")
-        _, starts, groups = np.unique(replica_of[order], return_index=True, return_inverse=True)
-        winners = np.empty_like(claims)
-        winners[order] = (np.minimum.reduceat(claims[order], starts) % count)[groups]
+            np.add.at(totals.ravel(), cells.ravel(), amounts.ravel())
+        bids = ranks + count * (2 - claims.gave - (totals != 0))  # the lowest wins
+        winners = claims.over_copies(np.minimum, bids) % count
         kept = np.take_along_axis(totals, winners, 0)
         differs = (np.abs(totals - kept) > 1e-4 * np.abs(kept)) & (totals != 0)
     differing = {}
     for column in np.flatnonzero(differs.any(0)).tolist():
         rank = int(differs[:, column].argmax())
-        differing[keys[column]] = int(winners[rank, column]), rank
+        differing[claims.keys[column]] = int(winners[rank, column]), rank
     is_winner = (winners == ranks).ravel()
-    return [_only(t, is_winner[own]) for t, own in zip(tables, cells, strict=True)], differing
+    own = [_only(t, is_winner[cells]) for t, cells in zip(tables, claims.cells, strict=True)]
+    return own, differing
+
+
+def _evenly_weighted(means: list[Table], replica_of: Array) -> list[Table]:
+    """A replica's weight must not depend on how many of its copies gave the key."""
+    claims = _Claims(means, replica_of)
+    if claims.gave.all() and len(set(np.unique(replica_of, return_counts=True)[1])) == 1:
+        return means
+    givers = claims.over_copies(np.add, claims.gave.astype(float))
+    factors = (givers.max(0) / np.maximum(givers, 1)).ravel()
+    return [
+        table._replace(values=table.values * factors[cells], weights=table.weights * factors[cells])
+        for table, cells in zip(means, claims.cells, strict=True)
+    ]
 
 
 # Reading merged tables

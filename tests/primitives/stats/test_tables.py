@@ -91,7 +91,11 @@ def test_copies_count_once_for_each_key_from_whichever_gave_any(calls):
         assert values[key] == sum(own[0] for own in totals if own)
         assert values[f"{key}{key}/count"] == sum(len(own[0]) for own in replicas if own)
         assert (key in differing) == any(len(set(own)) > 1 for own in totals)
-        assert values["mean"] == pytest.approx(np.mean([amount for _, _, amount in calls]))
+    if calls:
+        givers = replica_of[list({rank for rank, _, _ in calls})].tolist()
+        shares = [1 / givers.count(replica_of[rank]) for rank, _, _ in calls]
+        mean = np.average([amount for _, _, amount in calls], weights=shares)
+        assert values["mean"] == pytest.approx(mean)
     for key, (one, other) in differing.items():
         assert replica_of[one] == replica_of[other]
         assert sum(given[key][one]) != sum(given[key][other])
