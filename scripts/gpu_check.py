@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 NEEDED = "torch numpy einops imageio PIL msgspec rich tensorboard xxhash pytest".split()
-TESTS_LIMIT, BENCHMARK_LIMIT = 300, 160  # seconds, so that the whole stays under eight minutes
+TESTS_LIMIT, BENCHMARK_LIMIT = 360, 200  # seconds, so that the whole stays under ten minutes
 
 
 def run(limit, *arguments):

@@ -5,6 +5,7 @@ Needs only the required dependencies: python -m scripts.bench gpu
 
 import collections
 import functools
+import hashlib
 import statistics
 import sys
 import time
@@ -12,6 +13,7 @@ import time
 import torch
 
 import distlog
+from distlog.logger.health.fingerprints import Fingerprinter
 from scripts.bench.turns import compare, default_sinks, say, take_turns, threads_cpu
 
 KEYS = ["loss", *(f"key{i}" for i in range(19))]
@@ -91,6 +93,8 @@ def large_tensors(scratch):
 
         return contestant
 
+    weights = {"weight": torch.randn(4096, 4096, device="cuda")}
+    fingerprinter = Fingerprinter(None, world_size=2)  # a rank that is alone would skip the work
     with distlog.Logger(scratch / "large", every=0, sinks=()) as log:
         for work, own, name, peer in [
             (
@@ -110,6 +114,12 @@ def large_tensors(scratch):
                 lambda: log.distribution("d", many),
                 "torch.quantile",
                 lambda: torch.quantile(many, 0.5),
+            ),
+            (
+                "check_replicas of 64 MiB",
+                lambda: fingerprinter.take(weights, step=0),
+                "SHA-1 on the host",
+                lambda: hashlib.sha1(weights["weight"].cpu().numpy()),
             ),
         ]:
             results = take_turns({"distlog": finished(own), name: finished(peer)})

@@ -115,6 +115,18 @@ def test_graph_capture_and_replay_with_a_live_logger(tmp_path):
     assert (written(tmp_path), alerts(tmp_path)) == ({1: 0, 2: 1, 3: 2, 4: 3}, [])
 
 
+def test_grad_stats_in_a_captured_graph():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 1, bias=False)).cuda()
+    model[0].weight.grad = torch.zeros(1, 3, device="cuda")
+    distlog.grad_stats(model, depth=1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        stats = distlog.grad_stats(model, depth=1)
+    model[0].weight.grad.fill_(2)
+    graph.replay()
+    assert stats["grad_norm/layer/0"].item() == pytest.approx(12**0.5)
+
+
 @pytest.mark.parametrize("is_deterministic", [False, True])
 def test_statistics_match_the_hosts_and_never_synchronize(tmp_path, is_deterministic):
     torch.manual_seed(0)
