@@ -61,7 +61,6 @@ def main():
                     correct = (model(x).argmax(1) == y)[:n]
                     log.scalar("accuracy", correct)
                     log.scalar("correct", correct, by=y[:n], names=range(10), op="sum")
-            log.flush()  # so that a resume from this checkpoint misses no step
             accelerator.save_state(checkpoint)
     accelerator.end_training()
 

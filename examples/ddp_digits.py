@@ -56,6 +56,7 @@ def main():
                 log.scalar("loss", loss, weight=len(x))
                 log.step(samples=len(x))
             if (epoch + 1) % 5 == 0 or epoch + 1 == args.epochs:
+                log.check_replicas(model)  # an alert if the ranks' weights have drifted apart
                 accuracy = validate(log, model, val_set, device)["val/accuracy"]
 
     tensorboard = Path(sys.executable).with_name("tensorboard")

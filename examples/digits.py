@@ -6,7 +6,6 @@ C. Kaynak (UCI Machine Learning Repository).
 
 import torch
 import torch.distributed as dist
-from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -15,6 +14,8 @@ import distlog
 
 def load():
     """Training and validation sets. The second has 359 rows, so every sampler has to pad it."""
+    from sklearn.datasets import load_digits  # the language model runs without it
+
     digits = load_digits()
     order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
     images = torch.tensor(digits.images / 16, dtype=torch.float32)[order, None]

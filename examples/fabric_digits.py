@@ -41,7 +41,7 @@ def main():
         accelerator="cuda" if torch.cuda.device_count() >= args.devices else "cpu",
         devices=args.devices,
         strategy=ModelParallelStrategy(shard, args.devices, 1) if args.sharded else "auto",
-        loggers=distlog.FabricLogger(log, clock="log"),
+        loggers=distlog.FabricLogger(log),
     )
     fabric.launch()
 
@@ -53,7 +53,7 @@ def main():
     )
     # The Logger's state goes in as plain data: from a sharded checkpoint, fabric.load would
     # replace the Logger itself, and never call its load_state_dict.
-    state = {"model": model, "optimizer": optimizer, "log": log.state_dict(), "epoch": 0}
+    state = {"model": model, "optimizer": optimizer, "log": log.state_dict(), "epoch": 0, "step": 0}
     checkpoint = Path(args.out, "last.ckpt")
     if checkpoint.exists():
         fabric.load(checkpoint, state)
@@ -72,15 +72,15 @@ def main():
                 if ends_step:
                     optimizer.step()
                     optimizer.zero_grad()
-                    fabric.log("lr", optimizer.param_groups[0]["lr"])
-                    log.step(samples=samples)
+                    state["step"] += 1
+                    fabric.log("lr", optimizer.param_groups[0]["lr"], step=state["step"])
+                    log.step(samples=samples)  # for the rates and totals; it ends the same step
                     samples = 0
             with log.phase("val"), distlog.evaluating(model):
                 for (x, y), n in distlog.unpadded(val_loader):
                     log.scalar("accuracy", (model(x).argmax(1) == y)[:n])
             if args.sharded:
                 model.module.reshard()  # a forward with no backward leaves the weights gathered
-            log.flush()  # so that a resume from this checkpoint misses no step
             state.update(epoch=state["epoch"] + 1, log=log.state_dict())
             fabric.save(checkpoint, state)
 

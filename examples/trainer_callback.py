@@ -11,38 +11,38 @@ from pathlib import Path
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_callback import ExportableState
 
 import distlog
 
 LENGTH = 32
 
 
-class DistlogCallback(TrainerCallback):
+class DistlogCallback(TrainerCallback, ExportableState):
     """Gives Trainer's logs the keys `train/loss`, `eval/loss` and so on, at Trainer's steps."""
 
     def __init__(self, log):
         self.log = log
 
+    def state(self):
+        """Trainer keeps this in each checkpoint."""
+        return {"args": {}, "attributes": {}, "log": self.log.state_dict()}
+
     def on_train_begin(self, args, state, control, **kwargs):
-        self.log.load_state_dict(self.log.state_dict() | {"step": state.global_step})
+        self.log.load_state_dict(state.stateful_callbacks[type(self).__name__]["log"])
 
     def on_step_end(self, args, state, control, **kwargs):
         self.log.step(to=state.global_step)
-        self.flush_before_saving(control)
-
-    def on_epoch_end(self, args, state, control, **kwargs):
-        self.flush_before_saving(control)
-
-    def flush_before_saving(self, control):
-        if control.should_save:  # on_save comes only once the checkpoint exists
-            self.log.flush()
 
     def on_log(self, args, state, control, logs, **kwargs):
-        # This comes after the step, when a plain log.scalar would count toward the next row.
-        phase = "eval" if any(key.startswith("eval_") for key in logs) else "train"
-        numbers = {k.removeprefix("eval_"): v for k, v in logs.items() if not isinstance(v, str)}
-        with self.log.phase(phase, step=state.global_step):
-            self.log.scalars(numbers, op="last")  # Trainer has averaged over the ranks already
+        prefix = "eval" if any(key.startswith("eval_") for key in logs) else "train"
+        numbers = {
+            f"{prefix}/{key.removeprefix('eval_')}": value
+            for key, value in logs.items()
+            if not isinstance(value, str)
+        }
+        # Trainer has averaged over the ranks already.
+        self.log.scalars(numbers, op="last", step=state.global_step)
 
 
 def main():

@@ -1,6 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import argparse
+import gc
 import inspect
 import itertools
 import math
@@ -45,6 +46,8 @@ def run_every_block(rank):
     for number, (page, code) in enumerate(blocks("python")):
         with distlog.Logger(f"around/{number}", every=2, name="around", timeout=100) as log:
             exec(compile(code, page, "exec"), what_a_script_would_have() | {"log": log})
+        if "init_device_mesh" in code:
+            gc.collect()  # or later blocks could be seen to have its dimensions
         dist.barrier()
     runs = [distlog.read(path.parent) for path in Path().glob("*/*/run.json")]
     return [alert for found in runs for alert in found.alerts], len(runs)

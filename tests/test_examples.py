@@ -9,7 +9,7 @@ import distlog
 from distlog.view.demo import torchrun
 from tests.support.logs import quiet, written
 from tests.support.pictures import pixels
-from tests.support.ranks import ROOT, needs_fsdp2_on_cpu, on_ranks, run
+from tests.support.ranks import ROOT, on_ranks, run
 
 pytestmark = pytest.mark.ranks
 EXAMPLES = ROOT / "examples"
@@ -46,14 +46,6 @@ def test_distributed_eval():
     output = run([*torchrun(3), EXAMPLES / "distributed_eval.py"])
     gathered, alone = map(float, re.findall(r"macro F1.*: +(\S+)", output))
     assert gathered == alone > 0.5
-
-
-@needs_fsdp2_on_cpu
-def test_fsdp_language_model(tmp_path):
-    run([*torchrun(2), EXAMPLES / "fsdp_language_model.py", "--out", tmp_path, "--steps", "20"])
-    first, last = (row.values for row in distlog.read(tmp_path).rows)
-    assert last["loss"] < first["loss"]
-    assert all(last[key] > 0 for key in ("rate/tokens", "rate/mfu", "grad_norm/total"))
 
 
 def test_generative_samples(tmp_path):

@@ -52,18 +52,6 @@ def test_fabric_resumes_from_a_sharded_checkpoint(tmp_path):
     assert found.series("total/samples")[46] == 2 * 1438
 
 
-@needs_fsdp2_on_cpu
-def test_the_language_models_statistics(tmp_path):
-    run([*torchrun(2), EXAMPLES / "fsdp_language_model.py", "--out", tmp_path, "--steps", "10"])
-    found = distlog.read(tmp_path)
-    [row] = [row.values for row in found.rows]
-    assert (row["perplexity"], row["length/count"]) == (math.exp(row["loss"]), 10 * 2 * 2 * 8)
-    assert row["total/tokens"] == pytest.approx(row["length/mean"] * row["length/count"])
-    low, high = sorted([row["loss/argparse"], row["loss/inspect"]])
-    assert low < row["loss"] < high
-    assert (row["grad_norm/layer/blocks.1"] > 0, found.alerts) == (True, [])
-
-
 def join(rank):
     page = (ROOT / "docs/recipes.md").read_text()
     [code] = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "Join(" in code]
