@@ -24,6 +24,8 @@ PARTS = {
     "report": 0,
     "media": 0,
     "training": 2,
+    "fabric": 0,
+    "checkpoints": 2,
     "startup": 0,
     "scale": 0,
     "endurance": 2,
