@@ -94,7 +94,7 @@ class Dispatcher:
         if self.clock.now < 0.5:
             return mailbox.TICK / 7
         # The writer's own windows cross no store, and other ranks' news wakes it.
-        return mailbox.TICK * (2 if self.is_writer else 1.5)
+        return mailbox.TICK * (2.5 if self.is_writer else 1.5)
 
     def _round(self, pause: float, *, force: bool = False) -> None:
         self.intake.sleep(pause)

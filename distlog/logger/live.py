@@ -126,6 +126,7 @@ class Live:
             self._gauges.note_device(recorder.clock.device)
         if self._finder.is_served_here:
             self._finder.look()
+        recorder.attends_to_windows = self._finder.is_served_here
         is_waiting = bool(directory and directory.is_waiting_for_lock)
         recorder.needs_attention = self._collect() or is_waiting or not recorder.steps
 

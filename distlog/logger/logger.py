@@ -24,7 +24,7 @@ from distlog.logger.live import Live
 from distlog.logger.media_calls import FromRanks, MediaCalls
 from distlog.logger.record.clock import PAUSED
 from distlog.logger.record.recorder import Recorder
-from distlog.logger.record.timers import TimedBlock, TimedLoader, timer_name
+from distlog.logger.record.timers import TIMER_NAMES, TimedBlock, TimedLoader
 from distlog.logger.runtime import Runtime
 from distlog.logger.state import pack_state, unpack_state
 from distlog.media.draft import Draft
@@ -283,7 +283,7 @@ class Logger(MediaCalls):
     @eager
     def timer(self, name: str, *, host: bool = False) -> contextlib.AbstractContextManager[None]:
         """Time a block as `time/NAME`, on the device unless `host`. Local; never waits for it."""
-        return TimedBlock(self._runtime, timer_name(name), host)
+        return TimedBlock(self._runtime, TIMER_NAMES[name], host)
 
     def iterate(self, loader: Iterable[T]) -> TimedLoader[T]:
         """Yield the loader's batches, timing the wait as `time/data`. Local; no device wait."""

@@ -17,7 +17,6 @@ from distlog.sinks.ending import ENDINGS, Ending, summary
 from distlog.sinks.formatting import cell, clock, number, one_line, printable
 from distlog.sinks.selection import Reading, reading
 
-_TICK = 0.5
 _MOST_TEXT = 2_000
 _MOST_TABLE_ROWS = 3
 _MOST_TABLE_COLUMNS = 6
@@ -107,7 +106,7 @@ class Console:
 
     def _tick(self) -> None:
         with contextlib.suppress(OSError, ValueError):  # the sink's own thread reports these
-            while not self._closing.wait(_TICK):
+            while not self._closing.wait(self._display.seconds_between_refreshes):
                 with self._lock:
                     self._show_rows_if_due()
                     self._display.refresh()
@@ -131,6 +130,7 @@ class _Display(Protocol):
     """A terminal or a log file."""
 
     seconds_between_rows: float
+    seconds_between_refreshes: float
 
     def show_row(self, row: Row, shown: Reading) -> None: ...
     def show_text(self, when: float, text: str, level: str) -> None: ...
@@ -140,6 +140,7 @@ class _Display(Protocol):
 
 class _LogFile:
     seconds_between_rows = 1.0
+    seconds_between_refreshes = 3.0  # only for a row that waits while no other comes
 
     def __init__(self, stream: TextIO | None, info: RunInfo) -> None:
         self._stream = stream

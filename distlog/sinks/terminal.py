@@ -26,6 +26,7 @@ _CURSOR_UP = "\x1b[A\r"
 
 class Terminal:
     seconds_between_rows = 2.0
+    seconds_between_refreshes = 0.5
 
     def __init__(self, stream: TextIO, info: RunInfo) -> None:
         self._stream = stream

@@ -119,7 +119,7 @@ def test_a_row_that_lacks_ranks_is_marked_and_the_last_line_gives_the_cause():
 def test_a_log_file_gets_a_line_a_second_for_the_same_keys(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(console, "time", mock.Mock(wraps=time, monotonic=lambda: now[0]))
-    monkeypatch.setattr(console, "_TICK", 1000)
+    monkeypatch.setattr(console._LogFile, "seconds_between_refreshes", 1000)
 
     def rows():
         for step in range(250):

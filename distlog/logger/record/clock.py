@@ -16,49 +16,43 @@ from distlog.job.device.clock import Mark, Span, mark
 
 # Names of laps. A timer may not have the first two, and no key begins with "_".
 STEP, TOTAL, PAUSED, DATA_WAIT = "step", "total", "_paused", "data"
-_MOST_LAPS = 256
+_MOST_UNREAD = 256  # spans, before asking the device about them
 
 Moment: TypeAlias = float | Mark  # a number is a `time.perf_counter()`
-Lap: TypeAlias = tuple[str, float, int]  # a name, seconds, and the calls that they cover
 
 
 class Laps(msgspec.Struct, gc=False):
     """The times of one step or one entry of a phase. `read` is whole once `unread` is empty."""
 
-    read: list[Lap] = []
+    read: dict[str, tuple[float, int]] = {}  # seconds and calls, in the order of the step
     unread: list[tuple[str, Span, int]] = []
 
     def add(self, name: str, start: Moment, end: Moment, calls: int = 1) -> None:
         if isinstance(start, float) and isinstance(end, float):
-            self.read.append((name, end - start, calls))
+            add_lap(self.read, name, end - start, calls)
         elif (span := Span(_as_mark(start), _as_mark(end))).on_device:
             self.unread.append((name, span, calls))
-            if not len(self.unread) % _MOST_LAPS:
+            if not len(self.unread) % _MOST_UNREAD:
                 self.collect()
         else:
-            self.read.append((name, span.seconds(), calls))
-        if len(self.read) > _MOST_LAPS and not len(self.read) % _MOST_LAPS:
-            self.read = [(name, *lap) for name, lap in by_name(self.read).items()]
+            add_lap(self.read, name, span.seconds(), calls)
 
     def collect(self) -> bool:
         """Read the spans that the device has finished, and say whether that was all of them."""
-        done = []
+        read, done = dict(self.read), 0
         for name, span, calls in self.unread:
             if not span.is_over():
                 break
-            done.append((name, span.seconds(), calls))
-        # One statement, so that no interrupt can leave a span in both lists.
-        self.read, self.unread = self.read + done, self.unread[len(done) :]
+            add_lap(read, name, span.seconds(), calls)
+            done += 1
+        # One statement, so that no interrupt can leave a span in both.
+        self.read, self.unread = read, self.unread[done:]
         return not self.unread
 
 
-def by_name(laps: list[Lap]) -> dict[str, tuple[float, int]]:
-    """Seconds and calls, in the order in which the names first came."""
-    totals: dict[str, tuple[float, int]] = {}
-    for name, seconds, calls in laps:
-        before = totals.get(name)
-        totals[name] = (before[0] + seconds, before[1] + calls) if before else (seconds, calls)
-    return totals
+def add_lap(read: dict[str, tuple[float, int]], name: str, seconds: float, calls: int) -> None:
+    before = read.get(name)
+    read[name] = (before[0] + seconds, before[1] + calls) if before else (seconds, calls)
 
 
 def _as_mark(moment: Moment) -> Mark:
@@ -87,16 +81,18 @@ class Clock:
         An attempt's first step has none: it holds the warm-up, and perhaps the batches that a
         resume passed over.
         """
-        laps, now = self.laps, self.now()
+        laps, now = self.laps, time.perf_counter() if self.device is None else mark(self.device)
         began, self._step_began = self._step_began, now
         self.laps = Laps()
         if is_first or began is None:
             self._first_laps.append(laps)
             return Laps()
-        laps.add(STEP, began, now)
         if self._first_laps:
             self._keep_one_off_timers(laps)
-        if self.device is not None:
+        if type(now) is float and type(began) is float:
+            laps.read[STEP] = now - began, 1
+        else:
+            laps.add(STEP, began, now)
             self.collect()
             self.hand_over(laps)
         return laps
@@ -120,8 +116,8 @@ class Clock:
 
     def _keep_one_off_timers(self, second: Laps) -> None:
         """A timer of the first step alone, as around loading a model, times no step at all."""
-        recurring = {DATA_WAIT, PAUSED, *(lap[0] for lap in (*second.read, *second.unread))}
+        recurring = {DATA_WAIT, PAUSED, *second.read, *(lap[0] for lap in second.unread)}
         while self._first_laps:
             first = self._first_laps.pop()
-            second.read += [lap for lap in first.read if lap[0] not in recurring]
+            second.read |= {k: lap for k, lap in first.read.items() if k not in recurring}
             second.unread[:0] = [lap for lap in first.unread if lap[0] not in recurring]

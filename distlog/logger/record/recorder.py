@@ -68,6 +68,7 @@ class Recorder:
         self.start: Start | None = None
         self.steps = 0  # that this attempt has sealed
         self.needs_attention = True  # false while a call has nothing to do but record
+        self.attends_to_windows = True  # whether it does after each window, even on the host
         self._every = every
         self._due: float = -1  # the next step that closes a window, once that is known
         self._sealed = 0  # the count, unless Fabric has named a step that step() is yet to end
@@ -239,7 +240,7 @@ class Recorder:
             step = Step(self._sealed, self.count, self.training.batch, Laps(), NO_AMOUNTS, None)
             self.events.put_values(step, self.training)
         laps = self.clock.take_laps() if is_orderly else Laps()
-        laps.read = [lap for lap in laps.read if lap[0] != DATA_WAIT]  # it was never trained on
+        laps.read.pop(DATA_WAIT, None)  # that batch was never trained on
         self._put_tail(laps)
         self.events.put(Flush(self.count, self._memory() if is_orderly else None))
 
@@ -271,7 +272,7 @@ class Recorder:
         self.steps += 1
         if is_due:
             self.training.forget_keys()
-            self.needs_attention = True
+            self.needs_attention |= self.attends_to_windows or clock.device is not None
         self.events.keep_pace()
 
     def _record_tensor_amounts(self, amounts: Amounts) -> Amounts:

@@ -1,10 +1,11 @@
 """What `Logger.timer` and `Logger.iterate` return."""
 
-import functools
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import Generic, Protocol, TypeVar
+
+import msgspec
 
 from distlog.job.checks import check_key
 from distlog.job.eager import eager
@@ -23,43 +24,53 @@ class Recording(Protocol):
     def attend(self, *, keeps_values: bool = True) -> None: ...
 
 
-@functools.lru_cache(maxsize=256)
-def timer_name(given: str) -> str:
-    if (name := check_key(given)) in (STEP, TOTAL):
-        raise ValueError(
-            f"timer {name!r} would replace the automatic time/{name}; give it another name, "
-            "such as 'optimizer'"
-        )
-    return name
+class _Names(dict[str, str]):
+    """Timers' names that have been checked, as plain strings."""
+
+    def __missing__(self, given: str) -> str:
+        if (name := check_key(given)) in (STEP, TOTAL):
+            raise ValueError(
+                f"timer {name!r} would replace the automatic time/{name}; give it another name, "
+                "such as 'optimizer'"
+            )
+        return self.setdefault(name, name) if len(self) < 256 else name
 
 
-class TimedBlock:
-    __slots__ = ("_host", "_name", "_runtime", "_start")
+TIMER_NAMES = _Names()
 
-    def __init__(self, runtime: Recording, name: str, host: bool) -> None:
-        self._runtime = runtime
-        self._name = name
-        self._host = host
-        self._start: Moment | None = None
+
+class TimedBlock(msgspec.Struct, eq=False):
+    """Each function that it calls costs a step dearly, since training has emptied the caches."""
+
+    _runtime: Recording
+    _name: str
+    _host: bool
+    _start: Moment | None = None
 
     @eager
     def __enter__(self) -> None:
         recorder = self._runtime.recorder
-        if recorder.needs_attention or not recorder.steps:
+        if recorder.needs_attention:
             with recorder.lock:
                 self._runtime.attend(keeps_values=False)
-                recorder.clock.look_for_device()
+                if not recorder.steps:  # from then on, steps look
+                    recorder.clock.look_for_device()
         recorder.calls += 1
-        self._start = time.perf_counter() if self._host else recorder.clock.now()
+        is_on_host = self._host or recorder.clock.device is None
+        self._start = time.perf_counter() if is_on_host else recorder.clock.now()
 
     @eager
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        recorder = self._runtime.recorder
-        start, self._start = self._start, None
-        if start is not None and not is_recomputing():
-            with recorder.lock:
-                recorder.calls += 1
-                recorder.end_lap(self._name, start)
+        recorder, name, start = self._runtime.recorder, self._name, self._start
+        self._start = None
+        with recorder.lock:
+            recorder.calls += 1
+            read = recorder.clock.laps.read
+            # A block that activation checkpointing runs again has been timed in this step.
+            if type(start) is float and name not in read and not recorder.entered:
+                read[name] = time.perf_counter() - start, 1
+            elif start is not None and not is_recomputing():
+                recorder.end_lap(name, start)
 
 
 class TimedLoader(Generic[T]):

@@ -5,6 +5,7 @@ when another rank saves a checkpoint there.
 """
 
 import dataclasses
+import math
 import queue
 import time
 from collections import deque
@@ -78,6 +79,7 @@ class Cutter:
         self._waiting: deque[tuple[Event, int]] = deque()  # for the device, with their costs
         self._waiting_since: float | None = None  # for times alone
         self._latest: Event | None = None
+        self._due: tuple[Every, int, float] = every, 0, 0  # a schedule's next step after a count
         self._open = _OpenWindow()
         self._memory: dict[str, float] | None = None
         # The totals after each of the latest steps, for a checkpoint that is heard of late.
@@ -167,7 +169,7 @@ class Cutter:
         if isinstance(event, Step | Point | Tail) and not event.values.has_arrived():
             return False
         if isinstance(event, Step):
-            if not _is_due(schedule, event):
+            if not self._is_due(schedule, event):
                 return True
             is_whole = not event.laps.unread and self._gauges.is_ready()
             if is_whole or self._requests:
@@ -181,6 +183,14 @@ class Cutter:
             return True
         self._waiting_since = self._waiting_since or time.monotonic()
         return time.monotonic() - self._waiting_since > _WAIT_FOR_TIMES
+
+    def _is_due(self, schedule: Every, step: Step) -> bool:
+        known, since, due = self._due
+        if known is not schedule or not since <= step.previous < due:
+            found = next_due(schedule, step.previous)
+            due = math.inf if found is None else found
+            self._due = schedule, step.previous, due
+        return due <= step.count
 
     def _lacks_times(self) -> bool:
         return any(step.laps.unread for step in self._open.steps[-1:])
@@ -222,9 +232,10 @@ class Cutter:
         )
         window.cost += cost
         self._point_means = []
-        for request in [one for one in self._requests if one.step < step.count and not one.is_last]:
-            self._answer(request, holds_values=False)
-        if _is_due(schedule, step):
+        for request in list(self._requests):
+            if request.step < step.count and not request.is_last:
+                self._answer(request, holds_values=False)
+        if self._is_due(schedule, step):
             self._close(len(self._open.steps), is_short=False)
         elif self._open.cost > _MOST_APART:
             self._fold_older_half()
@@ -241,6 +252,8 @@ class Cutter:
             self._receiver.ask(flush.count, flush.reply)
 
     def _delivered(self, values: Batch, step: int) -> list[Entry]:
+        if not (values.fences or values.unfenced):  # all on the host
+            return values.entries
         if self.unfinished_from is None and not values.has_arrived():
             self.unfinished_from = step
         return values.delivered()
@@ -362,8 +375,8 @@ class Cutter:
     def _send_last_values(self, heading: Heading, entries: list[Entry]) -> None:
         laps, self._last_laps, self._tail = self._last_laps or Laps(), None, []
         following, standing = summary.values_of(self._rank, entries).split(self._row_keys)
-        if timers := [lap for lap in laps.read if lap[0] not in self._row_keys]:
-            summary.add_laps(summary.report_of(standing), Laps(timers))
+        if timers := {name: lap for name, lap in laps.read.items() if name not in self._row_keys}:
+            summary.add_laps(summary.report_of(standing), [Laps(timers)])
         if standing.tables or timers:
             self._receiver.send_partial(heading, standing)
         if following.tables:
@@ -385,8 +398,8 @@ class Cutter:
                     if laps.unread:
                         self._without_times.append((heading, laps))
                     else:
-                        read += laps.read
-                summary.add_laps(report, Laps(read))
+                        read.append(laps)
+                summary.add_laps(report, read)
             self._receiver.send_partial(heading, partial)
 
     def _send_late_times(self) -> None:
@@ -397,16 +410,11 @@ class Cutter:
                 continue
             report = Report(self._rank)
             if isinstance(timed, Laps):
-                summary.add_laps(report, timed)
+                summary.add_laps(report, [timed])
             else:
                 summary.add_times(report, timed)
                 self._gauges.fill(report, self._memory)
             self._receiver.send_partial(heading, Partial(frozenset([self._rank]), [], [report]))
-
-
-def _is_due(schedule: Every, step: Step) -> bool:
-    due = next_due(schedule, step.previous)
-    return due is not None and due <= step.count
 
 
 def _added(total: float | None, amount: float | None) -> float | None:

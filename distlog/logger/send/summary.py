@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from distlog.logger.record.clock import DATA_WAIT, PAUSED, STEP, TOTAL, Laps, by_name
+from distlog.logger.record.clock import DATA_WAIT, PAUSED, STEP, TOTAL, Laps, add_lap
 from distlog.logger.record.events import Amounts
 from distlog.logger.send.partial import AMOUNT_KEYS, Partial, Report, Watched, is_higher
 from distlog.primitives.stats import tables
@@ -88,7 +88,7 @@ def _watched(by_step: dict[int, tuple[float, float]]) -> Watched:
 def add_times(report: Report, steps: Sequence[ArrivedStep]) -> None:
     """Of steps whose laps are whole. An attempt's first has none, and so does not count."""
     timed = [step for step in steps if step.laps.read]
-    add_laps(report, Laps([lap for step in timed for lap in step.laps.read]))
+    add_laps(report, [step.laps for step in timed])
     report.timed_steps = sum([step.count - step.previous for step in timed])
     amounts = zip(*[step.amounts for step in timed], strict=True)
     for unit, each in zip(AMOUNT_KEYS.values(), amounts, strict=False):
@@ -96,8 +96,11 @@ def add_times(report: Report, steps: Sequence[ArrivedStep]) -> None:
             report.amounts[unit] = float(sum(filter(None, each)))
 
 
-def add_laps(report: Report, laps: Laps) -> None:
-    timers = by_name(laps.read)
+def add_laps(report: Report, several: Sequence[Laps]) -> None:
+    timers: dict[str, tuple[float, int]] = {}
+    for laps in several:
+        for name, (seconds, calls) in laps.read.items():
+            add_lap(timers, name, seconds, calls)
     report.paused = timers.pop(PAUSED, (0.0, 0))[0]
     whole = timers.pop(STEP, None) or timers.pop(TOTAL, (0.0, 0))
     report.seconds = max(whole[0] - report.paused, 0.0)

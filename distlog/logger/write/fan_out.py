@@ -165,7 +165,8 @@ class FanOut:
             if is_last:
                 return
             # Less often where there are many folders, or the file system is slow.
-            self._is_closing.wait(min(max(1, 20 * (time.monotonic() - began)), 30))
+            shortest = 1 if attached.exist else 4
+            self._is_closing.wait(min(max(shortest, 20 * (time.monotonic() - began)), 30))
 
     def _queue_for(self, sink: Sink) -> OutputQueue:
         def open_sink() -> None:

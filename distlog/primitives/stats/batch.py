@@ -99,6 +99,11 @@ class Batch(msgspec.Struct, eq=False):
 
 def fold(entries: Sequence[Entry]) -> list[Table]:
     """Tables that are yet to be merged."""
+    if len(entries) == 1:  # as is every point under Fabric, so it is worth its own way
+        lane, row, weight = entries[0]
+        if lane.form.holds == "row" and weight is None and not lane.form.is_on_device:
+            if lane.op == "mean":
+                return [table_of("mean", lane.keys, row, [1] * len(row))]
     tables: list[Table] = []
     # Lanes with one state for each key share a table, since each table costs microseconds.
     shared: dict[tuple[str, int], dict[str, tuple[Any, float]]] = {}

@@ -30,6 +30,10 @@ class AttachedRecords:
         self._bookmark = directory / ATTACHED_FOLDER / ".sent.json"
         self._sources: dict[str, Source] = {}  # by folder
 
+    @property
+    def exist(self) -> bool:
+        return bool(self._sources)
+
     def take_new(self) -> list[Record]:
         """In the order of writing. What a failing disk holds back comes with a later call."""
         self._find_sources()

@@ -66,8 +66,8 @@ class Board:
         values = row.values
         tags, positions = _layout(tuple(values))
         if positions:
-            for key in positions:
-                self._log.set(row.step, row.time, _position(_WORST + key, values[key]))
+            texts = [_position(_WORST + key, values[key]) for key in positions]
+            self._log.set_all(row.step, row.time, texts)
             values = {key: value for key, value in values.items() if key not in positions}
         self._log.set_scalars(row.step, row.time, tags, values.values())
         if missing := self._marks.of(row):
@@ -328,6 +328,7 @@ def _scalar(tag: str, number: float) -> Value:
     return Summary.Value(tag=tag, simple_value=number)
 
 
+@functools.lru_cache(256)  # mostly the same few ranks
 def _position(tag: str, number: float) -> Value:
     return _markdown(tag, f"{number:.0f}")
 

@@ -121,6 +121,16 @@ class EventLog:
         event.wall_time = when
         self._append(event)
 
+    def set_all(self, step: int, when: float, values: list[Value]) -> None:
+        """As `set` for each, but in one event."""
+        tags = [value.tag for value in values]
+        if any(step <= self._last_steps.get(tag, step - 1) for tag in tags):
+            for value in values:
+                self.set(step, when, value)
+            return
+        self._last_steps.update(dict.fromkeys(tags, step))
+        self._append(Event(wall_time=when, step=step, summary=Summary(value=values)))
+
     def set(self, step: int, when: float, value: Value) -> None:
         if step > self._last_steps.get(value.tag, step - 1):
             self._append_point(Point(step, when, value))
