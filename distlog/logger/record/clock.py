@@ -51,8 +51,9 @@ class Laps(msgspec.Struct, gc=False):
 
 
 def add_lap(read: dict[str, tuple[float, int]], name: str, seconds: float, calls: int) -> None:
-    before = read.get(name)
-    read[name] = (before[0] + seconds, before[1] + calls) if before else (seconds, calls)
+    lap = seconds, calls
+    if (before := read.setdefault(name, lap)) is not lap:  # a timer may add a name at any moment
+        read[name] = before[0] + seconds, before[1] + calls
 
 
 def _as_mark(moment: Moment) -> Mark:

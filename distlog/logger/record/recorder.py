@@ -73,7 +73,7 @@ class Recorder:
         self._due: float = -1  # the next step that closes a window, once that is known
         self._sealed = 0  # the count, unless Fabric has named a step that step() is yet to end
         self._first = (0, 0.0)  # the count after the first step, and when that was
-        self._stepping_thread: int | None = threading.get_ident()
+        self.stepping_thread = threading.get_ident()
         self.counts_itself = False  # whether step() has been called
         self._is_named = False  # whether Fabric has moved the count since the last step()
         self._points = Accumulator()
@@ -154,7 +154,7 @@ class Recorder:
     # Steps
 
     def step(self, to: int | None, amounts: tuple[Any, Any, Any]) -> None:
-        self._stepping_thread = threading.get_ident()
+        self.stepping_thread = threading.get_ident()
         if self.entered:
             self._check_no_phase()
         if to is None:
@@ -196,7 +196,7 @@ class Recorder:
         """Move the count up to a step that Fabric has given a value for."""
         if step <= self.count:
             return
-        self._stepping_thread = threading.get_ident()
+        self.stepping_thread = threading.get_ident()
         if self.counts_itself:  # its step() is still to come, with the amounts
             self._seal_named_step()
             self.count = step
@@ -307,7 +307,7 @@ class Recorder:
         heading = Heading(at, Kind.POINT, self.count, name, is_pinned=step is not None)
         self.clock.look_for_device()
         phase = Phase(heading, thread, self._values_of(name, at), self.clock.now(), time.time())
-        is_shared = thread == self._stepping_thread and not self.entered.get(_EVERY_THREAD)
+        is_shared = thread == self.stepping_thread and not self.entered.get(_EVERY_THREAD)
         self.entered = {**self.entered, _EVERY_THREAD if is_shared else thread: phase}
         return phase
 
@@ -348,7 +348,7 @@ class Recorder:
     def _check_no_phase(self) -> None:
         if (phase := self.phase()) is None:
             return
-        if phase.thread == self._stepping_thread:
+        if phase.thread == self.stepping_thread:
             name = phase.heading.phase
             raise RuntimeError(f"step() inside phase {name!r}; leave the phase first")
         # It was entered before it was known that another thread steps.

@@ -1,11 +1,10 @@
 """What `Logger.timer` and `Logger.iterate` return."""
 
 import itertools
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import Generic, Protocol, TypeVar
-
-import msgspec
 
 from distlog.job.checks import check_key
 from distlog.job.eager import eager
@@ -39,13 +38,16 @@ class _Names(dict[str, str]):
 TIMER_NAMES = _Names()
 
 
-class TimedBlock(msgspec.Struct, eq=False):
+class TimedBlock:
     """Each function that it calls costs a step dearly, since training has emptied the caches."""
 
-    _runtime: Recording
-    _name: str
-    _host: bool
-    _start: Moment | None = None
+    __slots__ = ("_host", "_name", "_runtime", "_start")
+
+    def __init__(self, runtime: Recording, name: str, host: bool) -> None:
+        self._runtime = runtime
+        self._name = name
+        self._host = host
+        self._start: Moment | None = None
 
     @eager
     def __enter__(self) -> None:
@@ -63,13 +65,16 @@ class TimedBlock(msgspec.Struct, eq=False):
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         recorder, name, start = self._runtime.recorder, self._name, self._start
         self._start = None
-        with recorder.lock:
-            recorder.calls += 1
-            read = recorder.clock.laps.read
-            # A block that activation checkpointing runs again has been timed in this step.
-            if type(start) is float and name not in read and not recorder.entered:
-                read[name] = time.perf_counter() - start, 1
-            elif start is not None and not is_recomputing():
+        recorder.calls += 1
+        # Only the thread that steps takes the laps away, so it needs no lock for a new name. And a
+        # block that activation checkpointing runs again is never new in its step.
+        is_plain = not recorder.entered and recorder.stepping_thread == threading.get_ident()
+        if is_plain and type(start) is float:
+            lap = time.perf_counter() - start, 1
+            if recorder.clock.laps.read.setdefault(name, lap) is lap:
+                return
+        if start is not None and not is_recomputing():
+            with recorder.lock:
                 recorder.end_lap(name, start)
 
 

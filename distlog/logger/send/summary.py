@@ -99,7 +99,7 @@ def add_times(report: Report, steps: Sequence[ArrivedStep]) -> None:
 def add_laps(report: Report, several: Sequence[Laps]) -> None:
     timers: dict[str, tuple[float, int]] = {}
     for laps in several:
-        for name, (seconds, calls) in laps.read.items():
+        for name, (seconds, calls) in list(laps.read.items()):
             add_lap(timers, name, seconds, calls)
     report.paused = timers.pop(PAUSED, (0.0, 0))[0]
     whole = timers.pop(STEP, None) or timers.pop(TOTAL, (0.0, 0))
