@@ -121,8 +121,8 @@ class _Resume:
         self._counts: dict[tuple[str, int], float] = {}
         self._first_steps: dict[str, int] = {}  # of this attempt, by key
         self._hidden_from: dict[str, int] = {}  # by tag
-        shown = log.load()
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError, ValueError):  # the run directory reports its own faults
+            shown = log.load()
             self._catch_up(history_of(read(info.directory)), shown, alerts)
 
     def before(self, record: Row | Item, keys: Collection[str]) -> None:

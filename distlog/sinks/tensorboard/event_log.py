@@ -132,14 +132,14 @@ class EventLog:
         self._append(Event(wall_time=when, step=step, summary=Summary(value=values)))
 
     def set(self, step: int, when: float, value: Value) -> None:
+        if self._waiting_bytes > _MOST_WAITING:
+            self._apply_changes()
         if step > self._last_steps.get(value.tag, step - 1):
             self._append_point(Point(step, when, value))
             return
         data = value.SerializeToString()
         self._waiting.setdefault(value.tag, {})[step] = when, data
         self._waiting_bytes += len(data) + _BYTES_AROUND_A_POINT
-        if self._waiting_bytes > _MOST_WAITING:
-            self.flush(is_last=True)
 
     def remove(self, step: int, tag: str) -> None:
         if step <= self._last_steps.get(tag, step - 1):
