@@ -69,7 +69,10 @@ def is_companion(key: str, keys: Container[str]) -> bool:
     ['loss_max', 'loss_max_rank']
     """
     found = _COMPANION.fullmatch(key)
-    return found is not None and found[1] in keys and f"{found[1]}_{found[2]}_rank" in keys
+    if found is None or f"{found[1]}_{found[2]}_rank" not in keys:
+        return False
+    # A watched key that is logged as points has its companions in the window's row, without it.
+    return found[1] in keys or f"{found[1]}_max_step" in keys
 
 
 def natural_key(key: str) -> tuple[list[tuple[str, int, str]], str]:

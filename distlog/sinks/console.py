@@ -97,8 +97,10 @@ class Console:
         elapsed = clock(time.monotonic() - self._opened)
         if cause := self._ending.cause:
             text = f"{ENDINGS[cause.kind]} at step {cause.step} after {elapsed}: {summary(cause)}"
-        else:
-            text = f"finished at step {self._info.progress().step} after {elapsed}"
+        elif step := self._info.progress().step:
+            text = f"finished at step {step} after {elapsed}"
+        else:  # it logged only points, as an evaluator does
+            text = f"finished after {elapsed}"
         self._display.close(printable(text), "error" if cause else "info")
 
     def _say(self, when: float, text: str, level: str = "info") -> None:

@@ -159,6 +159,18 @@ def test_keys_sort_naturally_and_a_watched_keys_details_are_left_out():
     assert printed_keys(values) == ["bar_max", "foo", "foo_max", "loss", "t/2", "t/10"]
 
 
+def test_details_are_left_out_where_the_watched_key_is_a_point_as_under_fabric():
+    details = {key: value for key, value in WATCHED.items() if key != "loss"}
+    assert printed_keys({"lr": 1, **details}) == ["lr"]
+
+
+def test_a_logger_that_counted_no_steps_names_none_at_its_end(tmp_path):
+    stream = io.StringIO()
+    with quiet(tmp_path, sinks=sinks.Console(stream)) as log:
+        log.scalar("score", 1, step=20)
+    assert re.search(r"step 20 \| score=1.*\n.* finished after 0:00:\d\d$", stream.getvalue())
+
+
 def test_keys_chooses_by_glob_and_has_no_limit():
     many = {f"t/{n}": n for n in range(200)}
     values = {"lr": 1, "f[1]": 1, **many, **WATCHED}
