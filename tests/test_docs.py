@@ -5,9 +5,9 @@ import gc
 import inspect
 import itertools
 import math
+import os
 import re
 import shlex
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -36,7 +36,7 @@ def what_a_script_would_have():
     loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset, shuffle=False))
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Flatten(), nn.Linear(192, 10)))
     x, y = next(iter(loader))
-    modules = {module.__name__: module for module in (distlog, itertools, math, torch)}
+    modules = {module.__name__: module for module in (distlog, itertools, math, os, torch)}
     data = {"loader": loader, "val_loader": loader, "x": x, "y": y, "best": math.inf}
     training = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
     return modules | data | training | {"F": nn.functional, "args": argparse.Namespace(lr=0.1)}
@@ -71,29 +71,29 @@ def test_commands_parse():
     }
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
 @pytest.mark.ranks
-def test_the_tutorials_script_runs_as_it_is_built_up(tmp_path):
-    plain, *added = (code for page, code in blocks("py") if page == "tutorial.md")
-    loop, *inside = added
-    script = plain[: plain.index("for epoch in")] + loop
-    script += "".join(textwrap.indent(textwrap.dedent(code), " " * 8) for code in inside)
-    compile(plain, "train.py", "exec")
-    (tmp_path / "train.py").write_text(script)
-    run(torchrun(2, "train.py"), cwd=tmp_path)
+def test_the_tutorials_script_runs_and_resumes(tmp_path):
+    setup, loop, validate, save, load = (c for page, c in blocks("py") if page == "tutorial.md")
+    opening, epochs = loop.split("\n", 1)
+    script = f"{setup}{opening}\n{load}{epochs}{validate}{save}"
+    for text in (script, script.replace("epochs = 3", "epochs = 5")):
+        (tmp_path / "train.py").write_text(text)
+        run(torchrun(2, "train.py"), cwd=tmp_path)
     found = distlog.read(tmp_path / "runs/first")
+    assert [attempt["start_step"] for attempt in found.attempts] == [0, 300]
+    assert found.series("total/samples") == {step: 40 * step for step in range(25, 501, 25)}
     assert found.series("val/confidence/count") == dict.fromkeys(range(100, 501, 100), 1001)
     assert (found.series("val/accuracy/red")[500] > 0.8, found.alerts) == (True, [])
-    assert torch.load(tmp_path / "last.pt")["log"]["step"] == 500
 
 
 def words_in_code():
@@ -125,6 +125,6 @@ def test_every_public_name_and_option_is_in_the_manual():
 
 def test_every_kind_of_alert_is_in_the_manual():
     source = " ".join(path.read_text() for path in ROOT.glob("distlog/**/*.py"))
-    kinds = set(re.findall(r'(?:Finding|\.alert)\(\s*"(\w+)"', source))
+    kinds = set(re.findall(r'(?:Finding|Complaint|[._]alert)\(\s*"(\w+)"', source))
     assert len(kinds) > 12
     assert sorted(kinds - set(re.findall(r"`(\w+)`", (ROOT / "docs/alerts.md").read_text()))) == []
