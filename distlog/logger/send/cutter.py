@@ -140,6 +140,8 @@ class Cutter:
             event, cost = self._waiting[0]
             if schedule is None or not (force or self._is_ready(event, schedule)):
                 self._waiting.extend(events.get() for _ in range(len(events)))
+                if isinstance(event, Step | Point):  # its kernels may wait for the rank that asks
+                    self._answer_requests(holds_values=True)
                 break
             self._waiting.popleft()
             self._waiting_since = None

@@ -55,6 +55,7 @@ class Checkpoints:
         roster.counts[rank] = max(roster.counts[rank], answer.step)  # its position may lag
         if self._last and answer.serial == self._last.serial:
             roster.active.discard(rank)
+            roster.cut_short.add(rank)
         elif checkpoint := self._open.get(answer.serial):
             checkpoint.answers[rank] = answer
             if answer.step == checkpoint.request.step:

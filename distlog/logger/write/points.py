@@ -5,7 +5,7 @@ at which it was logged, and again if more comes. Plain data and a clock; no thre
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from typing import TypeAlias
 
 from distlog.logger.send.partial import Heading, Partial
@@ -78,7 +78,7 @@ class Points:
             row = self._waiting[name]
             inside = roster.inside(*name, now)
             is_passed = all_passed is None or all_passed > row.count
-            awaited = [] if is_passed else self._awaited(row)
+            awaited = [] if is_passed else self._owing(row, roster.active)
             is_forced = is_crowded or row.count <= through
             if not is_forced and (inside or self._must_wait(row, awaited, now)):
                 continue
@@ -90,31 +90,31 @@ class Points:
             if is_settled:
                 del self._waiting[name]
             if row.parts or is_settled:
-                missing = self._missing(awaited, row.count) | (inside - row.senders)
+                missing = self._missing(row, awaited) | (inside - row.senders)
                 yield self._keep(name, row, missing)._replace(for_sinks=is_settled)
         self._forget_oldest()
 
     def corrections(self) -> Iterator[Ready]:
         """The rows that lack fewer ranks than they did, though nothing was added to them."""
-        for name in sorted(self._kept.lacking):
-            row = self._find(name)
-            if row and name not in self._waiting:
-                owing = self._awaited(row, row.missing)
-                if len(owing) < len(row.missing):
-                    yield self._keep(name, row, frozenset(owing))
+        unfinished = self._roster.active | self._roster.cut_short
+        for name in sorted(self._kept.lacking.keys() - self._waiting.keys()):
+            row = self._kept.rows[name]
+            if len(owing := self._owing(row, row.missing & unfinished)) < len(row.missing):
+                yield self._keep(name, row, frozenset(owing))
 
-    def _awaited(self, row: PointRow, among: frozenset[int] | None = None) -> list[int]:
-        roster = self._roster
-        ranks = (roster.active if among is None else among & roster.active) - row.senders
-        return [rank for rank in ranks if roster.positions[rank].passed <= row.count]
+    def _owing(self, row: PointRow, ranks: Set[int]) -> list[int]:
+        """Those that have given it nothing, and have not gone past its count."""
+        positions = self._roster.positions
+        return [rank for rank in ranks - row.senders if positions[rank].passed <= row.count]
 
     def _must_wait(self, row: PointRow, awaited: list[int], now: float) -> bool:
         return now - row.first_seen < self.timeout and not self._roster.late.issuperset(awaited)
 
-    def _missing(self, awaited: list[int], count: int) -> frozenset[int]:
+    def _missing(self, row: PointRow, awaited: list[int]) -> frozenset[int]:
         """A rank that stands at that count, or has never recorded, need have nothing to give."""
-        roster = self._roster
-        logging = (rank for rank in awaited if roster.positions[rank].calls)
+        roster, count = self._roster, row.count
+        gone = self._owing(row, roster.cut_short - roster.active)
+        logging = (rank for rank in awaited + gone if roster.positions[rank].calls)
         return frozenset(r for r in logging if r in roster.late or roster.counts[r] < count)
 
     def _keep_latest_lap(

@@ -15,7 +15,7 @@ class Roster:
         self.silence = silence
         self.present = set(ranks)  # have not closed
         self.active = set(ranks)  # may still send values
-        self.cut_short: set[int] = set()  # were ended by an error or a signal
+        self.cut_short: set[int] = set()  # by an error, a signal or the writer's ending
         self.late: set[int] = set()  # are not waited for until they catch up
         self.heard = dict.fromkeys(ranks, -math.inf)
         self.positions = dict.fromkeys(ranks, Position())

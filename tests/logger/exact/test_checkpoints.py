@@ -1,5 +1,6 @@
 """`state_dict()` alone is enough, and an ending keeps every rank's window."""
 
+import contextlib
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from distlog import sinks
 from distlog.logger.health import job_watch
 from distlog.logger.state import unpack_state
 from distlog.logger.write import checkpoints
+from tests.support.fake_device import FakeDevice
 from tests.support.logs import alerts, quiet, rows_of, written
 from tests.support.ranks import Job, on_ranks, until
 
@@ -103,6 +105,39 @@ def ahead_by_a_row(rank, root):
     return state and totals_of(state)
 
 
+def ahead_of_its_device(rank, root):
+    """Rank 1 has launched step 21, whose collective waits on the device for rank 0."""
+    with pytest.MonkeyPatch.context() as patch:
+        stream = FakeDevice(patch).stream
+        with quiet(root, every=50) as log:
+            for step in range(1, 23):
+                if step == 21 + rank:
+                    dist.barrier()
+                    state = log.state_dict() if rank == 0 else None
+                    found = written(root, "n")
+                    dist.barrier()
+                log.scalar("n", torch.ones(()), op="sum")
+                log.step(tokens=10)
+                if (rank, step) != (1, 21):
+                    stream.run()
+    return state and (unpack_state(state)[1], found)
+
+
+def left_behind(rank, root):
+    """Rank 1 is stuck at step 10, and is still there when the writer ends at 30."""
+    with contextlib.suppress(ArithmeticError), quiet(root, every=10, timeout=1) as log:
+        for step in range(1, 11 if rank else 31):
+            run_to(log, step, in_step=False)
+            if step % 10 == 0:
+                log.scalar("point", 1, op="sum", step=step)
+        if rank == 0:
+            until(lambda: 30 in written(root))
+            raise ArithmeticError
+        dist.barrier()
+    if rank == 0:
+        dist.barrier()
+
+
 def behind(rank, root):
     with quiet(root, every=50) as log:
         run_to(log, 19)
@@ -162,7 +197,7 @@ def writer_after_the_group(rank, root):
 
 
 CASES = [in_a_new_directory, ahead, ahead_by_a_row, behind, uneven, at_every_step, never_answers]
-CASES += [different_schedules, writer_after_the_group]
+CASES += [ahead_of_its_device, left_behind, different_schedules, writer_after_the_group]
 
 
 def run_cases(rank, root):
@@ -190,6 +225,19 @@ def test_a_rank_that_is_ahead_cuts_its_window_at_the_checkpoint(cases):
 def test_a_rank_that_is_a_whole_row_ahead_still_gives_its_total(cases):
     root, totals, _ = cases["ahead_by_a_row"]
     assert (totals, written(root, "n")) == ({"tokens": 400}, {50: 100, 60: 20})
+
+
+def test_a_rank_whose_device_holds_a_later_step_answers(cases):
+    root, (totals, found), _ = cases["ahead_of_its_device"]
+    assert (totals.amounts, totals.is_exact, found) == ({"tokens": 400}, True, {20: 40})
+    assert (written(root, "n"), alerts(root)) == ({20: 40, 22: 4}, [])
+
+
+def test_rows_still_lack_a_rank_that_had_not_got_there_at_the_ending(cases):
+    run = distlog.read(cases["left_behind"][0])
+    assert (run.series("n"), run.series("point")) == ({10: 20}, {10: 2})
+    assert run.series("total/tokens") == {10: 200}
+    assert {row.step for row in run.rows if row.missing == (1,)} == {20, 30}
 
 
 def test_a_rank_that_is_behind_is_waited_for(cases):
