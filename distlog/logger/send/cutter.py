@@ -205,6 +205,7 @@ class Cutter:
             if self._is_watched and not event.heading.phase:
                 watched = means(event.values.delivered(), self._is_watched)
                 self._point_means += [(event.heading.step, watched)] if watched else []
+                del self._point_means[:-_MOST_APART]  # a script may never take a step
         elif isinstance(event, Tail):
             self._tail += self._delivered(event.values, self._count)
             self._last_laps = event.laps

@@ -18,6 +18,7 @@ from distlog.logger.send.mailbox import bell_key
 
 _FIRST_RETRY, _LONGEST_RETRY, _TRIES = 0.05, 10.0, 4
 _LONGEST_WAIT = timedelta(days=20)  # torch counts milliseconds in 32 bits
+_LOOK_EVERY = 0.05  # seconds, at a bell in a store that cannot be waited on, such as a FileStore
 
 
 class RunningClock:
@@ -42,23 +43,26 @@ class Connections(NamedTuple):
 
 
 class _Bell:
-    """Wakes a rank's link when another rank sets its key. Without it, polling does the same."""
+    """Wakes a rank's link when another rank sets its key."""
 
     def __init__(self, rank: int, connections: Connections, on_ring: Callable[[], None]) -> None:
         self._key = bell_key(rank)
         self._connect = connections.apart
         self._on_ring = on_ring
         self._ringer: Store | None = None
+        self._shared: Store | None = None  # the link's, where there are no connections apart
         self._thread: threading.Thread | None = None
         self._is_stopping = False
 
-    def listen(self) -> None:
+    def listen(self, links_store: Store) -> None:
         if self._thread is None or not self._thread.is_alive():
-            if store := self._connect():
-                self._thread = start_thread("bell", self._run, store)
+            own = self._connect()
+            self._shared = None if own else links_store
+            self._thread = start_thread("bell", self._run, own or links_store)
 
     def ring(self, keys: list[str]) -> None:
-        ringer, self._ringer = self._ringer or self._connect(), None
+        ringer = self._shared or self._ringer or self._connect()
+        self._ringer = None
         if ringer and keys:
             for start in range(0, len(keys), 256):  # the store is slow with one huge multi_set
                 some = keys[start : start + 256]
@@ -70,12 +74,16 @@ class _Bell:
         if self._thread and self._thread.is_alive():
             self.ring([self._key])
             self._thread.join()
-        self._ringer = None
+        self._ringer = self._shared = None
 
     def _run(self, store: Store) -> None:
         with contextlib.suppress(RuntimeError):  # the link finds out too, and listens again
             while not self._is_stopping:
-                store.wait([self._key], _LONGEST_WAIT)
+                if self._shared is None:
+                    store.wait([self._key], _LONGEST_WAIT)
+                elif not store.check([self._key]):
+                    time.sleep(_LOOK_EVERY)
+                    continue
                 store.delete_key(self._key)
                 self._on_ring()
 
@@ -144,7 +152,7 @@ class Link:
             try:
                 is_new, store = store is None, store or self._connect()
                 if is_new and store is not None:
-                    self._bell.listen()
+                    self._bell.listen(store)
                 pause = 0.1 if store is None else self._exchange(store, is_new)
                 failures, self.failure = 0, None
             except Exception as error:

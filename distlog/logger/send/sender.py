@@ -101,7 +101,7 @@ class Sender:
 
     @property
     def notice(self) -> Notice:
-        return self._outbox.notice
+        return Notice() if self._is_cut_off else self._outbox.notice
 
     @property
     def is_congested(self) -> bool:
@@ -139,7 +139,8 @@ class Sender:
         if self._reply is not None:
             reply = outbox.reply
             is_answered = reply is not None and reply.ticket == outbox.awaited_ticket
-            if is_answered or self._is_cut_off:
+            has_no_writer = outbox.welcome is None and self.schedule is not None
+            if is_answered or has_no_writer or self._is_cut_off:
                 self._reply.put(reply.totals if reply and is_answered else Totals(is_exact=False))
                 self._reply = outbox.awaited_ticket = None
         self._keep_overdue(now - self._patience)

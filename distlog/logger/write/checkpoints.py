@@ -6,6 +6,7 @@ totals. Plain data and a clock; no threads and no store.
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 
 from distlog.logger.send.mailbox import Request
@@ -76,8 +77,14 @@ class Checkpoints:
             checkpoint
             for checkpoint in self._open.values()
             if now - checkpoint.began >= PATIENCE
-            or (self.absent(checkpoint, now) <= self._roster.late and not is_busy(checkpoint))
+            or not (self._awaits_a_rank(checkpoint, now) or is_busy(checkpoint))
         ]
         for checkpoint in due:
             del self._open[checkpoint.request.serial]
         return due
+
+    def _awaits_a_rank(self, checkpoint: Checkpoint, now: float) -> bool:
+        """One that has yet to start its Logger has had its time since the writer's started."""
+        roster = self._roster
+        awaited = self.absent(checkpoint, now) - roster.late
+        return any(now < PATIENCE or roster.heard[rank] > -math.inf for rank in awaited)

@@ -158,12 +158,11 @@ class Inbox:
         replies = [self._replies.popleft() for _ in range(len(self._replies))]
         for rank, reply in replies:
             store.set(mailbox.reply_key(rank), msgspec.msgpack.encode(reply))
-        notice, posted, to_ring = self._notice, self._posted, [rank for rank, _ in replies]
-        if notice != posted:
+        notice, to_ring = self._notice, [rank for rank, _ in replies]
+        if notice != self._posted:  # also when a request ends, since ranks hurry until they know
             store.set(mailbox.NOTICE_KEY, msgspec.msgpack.encode(notice))
-            if notice.question != posted.question or set(notice.requests) - set(posted.requests):
-                to_ring = [sender.rank for sender in self._senders]
-                self._hurry_until = self._clock.now + 2 * self.interval
+            to_ring = [sender.rank for sender in self._senders]
+            self._hurry_until = self._clock.now + 2 * self.interval
         if to_ring:
             self.link.ring(store, to_ring)
         self._posted = notice

@@ -92,8 +92,10 @@ class Windows:
             while passed_over and slot[1] is Kind.WINDOW:
                 self._join(passed_over.pop(0), row)
             yield from self._write(slot, now, unsure if slot[0] <= through else None)
-        for _, row in self._kept.forget_oldest(fewest=8):
-            self._forget(row.heading)
+        for slot, _ in self._kept.forget_oldest(fewest=8):
+            if slot[1] is Kind.WINDOW and slot not in self._waiting:
+                self._forgotten_step = max(self._forgotten_step, slot[0])
+                del self._steps[bisect.bisect_left(self._steps, slot[0])]
 
     def corrections(self) -> Iterator[Ready]:
         """The rows that lack fewer ranks than they did, though nothing was added to them."""
@@ -166,11 +168,6 @@ class Windows:
                 bisect.insort(self._steps, heading.step)
         self._waiting[slot] = row
         return row
-
-    def _forget(self, heading: Heading) -> None:
-        if heading.kind is Kind.WINDOW:
-            self._forgotten_step = max(self._forgotten_step, heading.step)
-            del self._steps[bisect.bisect_left(self._steps, heading.step)]
 
     def _join(self, slot: Slot, target: WindowRow | None = None) -> bool:
         """Give a row to `target`, by default the next window's. False if there is none."""

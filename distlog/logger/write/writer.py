@@ -84,7 +84,7 @@ class Writer:
         self.watch = JobWatch(roster, attempt, intake, stall_after)
         self._named_hosts = 0  # how many ranks' hosts run.json has
         self._store_is_lost = False
-        self._corrected_at = 0.0
+        self._next_corrections = 0.0
         self._yielded_at = 0.0
         if inbox:
             inbox.link.start()
@@ -222,10 +222,12 @@ class Writer:
         through = math.inf if final else -1
         self._publish(self._points.ready, now, through)
         self._publish(self._windows.ready, now, through)
-        if final or now - self._corrected_at >= 1:
-            self._corrected_at = now
+        if final or now >= self._next_corrections:
+            began = time.thread_time()
             self._publish(self._points.corrections)
             self._publish(self._windows.corrections)
+            # A rank that stays away leaves thousands of rows to look through.
+            self._next_corrections = now + min(max(1, 200 * (time.thread_time() - began)), 10)
         for checkpoint in self._checkpoints.take_due(now, self._is_in_a_phase):
             self._complete(checkpoint)
         self._pipeline.write_values_by_rank(now, final=final)

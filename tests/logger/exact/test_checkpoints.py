@@ -15,8 +15,10 @@ import torch.distributed.checkpoint as dcp
 import distlog
 from distlog import sinks
 from distlog.logger.health import job_watch
+from distlog.logger.send import mailbox
 from distlog.logger.state import unpack_state
 from distlog.logger.write import checkpoints
+from distlog.logger.write.roster import Roster
 from tests.support.fake_device import FakeDevice
 from tests.support.logs import alerts, quiet, rows_of, written
 from tests.support.ranks import Job, on_ranks, until
@@ -196,8 +198,23 @@ def writer_after_the_group(rank, root):
     return while_live, log.is_writer, before.is_writer
 
 
+def on_a_file_store(rank, root):
+    root.mkdir(exist_ok=True)
+    dist.init_process_group("gloo", f"file://{root}/store", world_size=2, rank=rank)
+    mailbox.heartbeat_interval = lambda ranks: 60  # so only its bell tells a rank of a request
+    found = []
+    with quiet(root / "run", every=50) as log:
+        for saver in (0, 1, 0):
+            run_to(log, log.global_step + 10)
+            if rank == saver:
+                found.append(totals_of(log.state_dict())["tokens"])
+            dist.barrier()
+    return found
+
+
 CASES = [in_a_new_directory, ahead, ahead_by_a_row, behind, uneven, at_every_step, never_answers]
 CASES += [ahead_of_its_device, left_behind, different_schedules, writer_after_the_group]
+CASES += [on_a_file_store]
 
 
 def run_cases(rank, root):
@@ -275,6 +292,19 @@ def test_ranks_with_different_schedules_give_whole_rows_and_one_alert(cases):
 
 def test_only_the_writer_is_the_writer_once_the_group_has_gone(cases):
     assert cases["writer_after_the_group"][1:] == ((True,) * 3, (False,) * 3)
+
+
+def test_ranks_hear_of_a_checkpoint_at_once_on_a_file_store(cases):
+    assert cases["on_a_file_store"][1:] == ([200, 600], [400])
+
+
+@pytest.mark.parametrize(("now", "is_due"), [(1, False), (60, True)])
+def test_a_rank_that_has_never_logged_is_awaited_only_at_the_start(now, is_due):
+    roster = Roster([0, 1], 30)
+    roster.leave(0)
+    asked = checkpoints.Checkpoints(roster)
+    asked.ask(0, 10, print, now)
+    assert bool(asked.take_due(now, lambda checkpoint: False)) == is_due
 
 
 def test_a_state_is_plain_data_with_the_keys_that_it_always_had(tmp_path):
