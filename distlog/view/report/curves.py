@@ -25,6 +25,8 @@ _FEWEST_STRETCHES = 100
 _MOST_STRETCHES = 1_000
 _MOST_MARKS = 50  # of one kind on one curve
 _ANCHORS = 1_000
+_CLOSE_UP_ROOM = 4e6  # bytes, with the data that is there already
+_BYTES_PER_POINT = 11
 
 
 def curves(groups: Sequence[Group], main: Sequence[str], blocks: Blocks) -> list[dict[str, Any]]:
@@ -56,6 +58,9 @@ def curves(groups: Sequence[Group], main: Sequence[str], blocks: Blocks) -> list
             "block": blocks.add([_curve(group, key, stretches) for group in groups]),
         }
         charts.append(chart)
+    by_key = {chart["key"]: chart for chart in charts}
+    for key in main:
+        by_key[key]["closeUps"] = [_close_up(group, key, most, blocks) for group in groups]
     return charts
 
 
@@ -86,6 +91,17 @@ def _curve(group: Group, key: str, stretches: int) -> dict[str, Any] | None:
     if not having:
         return None
     return _mean_curve(having, key, stretches) if len(group) > 1 else _own(group[0], key, stretches)
+
+
+def _close_up(group: Group, key: str, stretches: int, blocks: Blocks) -> tuple[int, int] | None:
+    """The blocks with every step and value of a thinned curve, if the page has room for them."""
+    if len(group) > 1 or key not in group[0].keys:
+        return None
+    series = group[0].series(key)
+    size = _BYTES_PER_POINT * len(series.steps)
+    if len(series.steps) <= 2 * stretches or blocks.size + size > _CLOSE_UP_ROOM:
+        return None
+    return blocks.add(series.steps), blocks.add(compact(series.floats()))
 
 
 def _own(history: History, key: str, stretches: int) -> dict[str, Any]:

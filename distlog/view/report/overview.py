@@ -144,7 +144,7 @@ def _alert(noted: Noted) -> dict[str, Any]:
     if noted.is_hidden:
         remark = f"In attempt {alert.attempt}, at a step that a later attempt trained again."
     elif noted.is_echo:
-        remark = "This follows from the cause."
+        remark = "This only follows from the ending of another rank."
     return {
         "step": noted.step,
         "kind": alert.kind,

@@ -107,13 +107,18 @@ def test_a_long_series_keeps_the_shape_of_its_jumps_and_smooths_to_its_mean(tmp_
         for step, value in enumerate(values.tolist())
     ]
     rows[12_345]["loss"] = "Infinity"
-    report = report_of(write_run(tmp_path / "run", rows))
+    report = report_of(write_run(tmp_path / "run", rows), "--keys=loss")
     chart = report.chart("curves", "loss")
     line = chart.line("loss")
     assert f"Thinned to {len(line):,} of 30,000" in chart.card.inner_text() and len(line) < 3000
     for steps in (spikes - 1, spikes, spikes + 1):
         assert [line[step] for step in steps] == pytest.approx(values[steps], rel=1e-6)
     assert list(chart.line("not finite")) == [12_345] and {12_344, 12_346} < set(line)
+    chart.zoom(3_000, 6_000)
+    line = chart.line("loss")
+    assert [line[step] for step in range(3200, 5800)] == pytest.approx(values[3200:5800], rel=1e-6)
+    assert "Thinned" not in chart.card.inner_text()
+    chart.card.get_by_label("Zoom out").click()
     drop = report.line("wd", "wd")
     assert (drop[20_010], drop[20_011]) == pytest.approx((1, 0.1))
 

@@ -2,6 +2,7 @@
 
 const DASHES = ["solid", "6px,3px", "2px,2px", "8px,3px,2px,3px"];
 const MOST_TOGETHER = 20;
+const MOST_CLOSE_UP = 5000;
 const showsWorst = () => state.worst ?? !isSeveral();
 
 // A moving average that forgets over `reach` steps, whatever their spacing. It runs forwards and
@@ -22,14 +23,28 @@ function smoothed(steps, values, reach) {
   return sums.map((sum, i) => base + sum / weights[i]);
 }
 
+// A headline key may come with all its points. They replace the thinned ones in a narrow zoom.
+function pointsOf(chart, group, toX, zoom) {
+  const points = block(chart.block)[group.place];
+  const closeUp = chart.closeUps?.[group.place];
+  if (!(closeUp && toX && zoom.x)) return points;
+  const [steps, values] = closeUp.map(block);
+  const first = Math.max(steps.findLastIndex((step) => toX(step) < zoom.x[0]), 0);
+  const last = Math.min(steps.findLastIndex((step) => toX(step) <= zoom.x[1]) + 1, steps.length - 1);
+  if (last - first > MOST_CLOSE_UP) return points;
+  const [before, after] = [only(points, (i) => points.steps[i] < steps[first]), only(points, (i) => points.steps[i] > steps[last])];
+  const joined = (name, all) => [...before[name], ...all.slice(first, last + 1), ...after[name]];
+  return { ...points, steps: joined("steps", steps), values: joined("values", values), ranks: null, logged: null };
+}
+
 // A curve is one key of one group: its `chart`, `group`, `points`, `label`, `colour` and `dash`.
-function curvesOf(charts) {
+function curvesOf(charts, x, zoom) {
   const byKey = shownGroups().length === 1 && charts.length > 1; // then colour is free for the keys
   return charts.flatMap((chart, nth) =>
     shownGroups().filter((group) => block(chart.block)[group.place]).map((group) => ({
       chart,
       group,
-      points: block(chart.block)[group.place],
+      points: pointsOf(chart, group, x.of(group), zoom),
       label: !isSeveral() ? chart.key : charts.length > 1 ? `${group.name}, ${chart.key}` : group.name,
       colour: paletteName(group.place + (byKey ? nth : 0)),
       dash: byKey ? "solid" : DASHES[(nth + isDashed(group)) % DASHES.length],
@@ -101,7 +116,7 @@ function scaleOf(traces, isLog, zoom) {
 
 function describeCurves(charts, zoom) {
   const x = xAxis();
-  const having = curvesOf(charts);
+  const having = curvesOf(charts, x, zoom);
   const curves = having.filter((curve) => x.of(curve.group));
   const groups = [...new Set(curves.map((curve) => curve.group))];
   const [first, last] = extent(curves.flatMap(({ points }) => [points.steps[0], points.steps.at(-1)]));
@@ -128,7 +143,7 @@ function describeCurves(charts, zoom) {
     !having.length && "No run that is shown has this key.",
     beyond.length > 0 && `Diverged, and off the scale: ${cut(beyond.join(", "), 80)}.`,
     has("lacks ranks") && "○ lacks ranks.",
-    has("worst rank") && "Faint: the worst rank.",
+    has("worst rank") && `Faint: the worst rank${!thinned && curves.some(({ points }) => points.worst?.logged) ? ", thinned" : ""}.`,
     curves.some(({ points }) => new Set(points.counts).size > 1) && "Where a run has no value, the mean is of the others.",
     sources.length > 0 && `Attached: ${sources.join(", ")}.`,
     thinned && `Thinned to ${whole(thinned.steps.length)} of ${whole(thinned.logged)} points.`,
@@ -170,7 +185,7 @@ function curveCard(section, chart) {
     `+ ${others.length > 1 ? `${others.length} alike` : others[0].key}`,
   );
   const drawing = plot(name, (zoom) => describeCurves(charts, zoom), isTogether);
-  return plotCard(name, chart.key, [drawing], together);
+  return plotCard(name, chart.key, [drawing], { control: together });
 }
 
 function curvesSection() {

@@ -90,7 +90,7 @@ function distributionCard(chart) {
     const [step, slider] = stepSlider(name, runs.flatMap((run) => each[run.place].shapes.map((shape) => shape.step)));
     const bands = plot(`bands ${chart.key}`, (zoom) => describeBands(runs, each, step, zoom), step);
     const shapes = plot(`shapes ${chart.key}`, () => describeShapes(runs, each, step), step);
-    return plotCard(name, chart.key, [bands, shapes], slider);
+    return plotCard(name, chart.key, [bands, shapes], { control: slider });
   });
 }
 

@@ -107,9 +107,10 @@ function runsSection() {
   const shared = first.config.filter(([name]) => !report.differing.some(([other]) => other === name));
   const settings = shared.map(([name, value]) => h("div", h("span.note", `${name}: `), cut(value, 2000)));
   const folded = (title, isOpen, content) => h("div.fold", fold(title, title, h("div.card", content), isOpen));
+  const lacksRanks = shownRuns().some((run) => run.results.some(([last]) => last?.[1].startsWith("○")));
   const hasChanges = report.runs.some((run) => run.attempts.some((attempt) => attempt.changes));
   return [
-    heading(isSeveral() ? "Runs" : "Run", isSeveral() && note("Click a heading to sort.")),
+    heading(isSeveral() ? "Runs" : "Run", note(isSeveral() && "Click a heading to sort. ", lacksRanks && "○ is from a row that lacks ranks.")),
     report.isGrouped ? [h("div.card", groupsTable()), folded("Each run", false, runsTable())] : h("div.card", runsTable()),
     folded("Attempts", hasChanges || (!isSeveral() && first.attempts.length > 1), attemptsTable()),
     shared.length > 0 && folded(isSeveral() ? "Shared config" : "Config", !isSeveral() && shared.length <= 30, h("div.config", settings)),

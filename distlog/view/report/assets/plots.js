@@ -121,8 +121,8 @@ function showTip(point, { clientX, clientY }) {
 
 const hideTip = () => (document.getElementById("tip").hidden = true);
 
-// A titled card for plots, with their buttons.
-function plotCard(name, title, plots, ...children) {
+// A titled card for plots, with their buttons and any `control` of its own.
+function plotCard(name, title, plots, { control, below }) {
   const keys = plots.map((view) => view.properties.key);
   const isEnlarged = Boolean(state[`enlarged ${name}`]);
   const button = (label, text, action) =>
@@ -132,14 +132,13 @@ function plotCard(name, title, plots, ...children) {
     choose({ [`enlarged ${name}`]: !isEnlarged });
     card.scrollIntoView({ block: "nearest" });
   };
-  const [extra, ...above] = children;
   const buttons = [
     keys.some((key) => state[zoomName(key)]) && button("Zoom out", "zoom out", () => zoomOut(keys)),
     button("Save as a picture", "↓", save),
     button("Enlarge or shrink", "⤢", enlarge),
   ];
-  const bar = h("div.bar", h("h3", title), extra, buttons);
-  return h("div.card", { key: name, "data-enlarged": isEnlarged }, bar, above, h("div.plots", plots));
+  const bar = h("div.bar", h("h3", title), control, buttons);
+  return h("div.card", { key: name, "data-enlarged": isEnlarged }, bar, h("div.plots", plots), below);
 }
 
 // ---- Axes

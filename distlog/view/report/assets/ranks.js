@@ -101,7 +101,7 @@ function ranksSection() {
   const card = (map) => {
     const name = `ranks ${run.directory} ${map.key}`;
     const drawing = plot(name, () => describeHeatMap(run, map, colouring === "difference"), colouring);
-    return plotCard(name, map.key, [drawing], null, map.findings.slice(0, 4).map(({ line }) => h("p.warning", line)));
+    return plotCard(name, map.key, [drawing], { below: map.findings.slice(0, 4).map(({ line }) => h("p.warning", line)) });
   };
   return [
     heading(
