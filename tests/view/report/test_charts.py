@@ -218,6 +218,7 @@ def test_distributions_show_their_own_quantiles_and_true_shapes(tmp_path, report
     chart = report.chart("distributions", "outlier")
     assert list(chart.line("p50").values()) == pytest.approx([0.5] * 3, abs=0.04)
     assert chart.layout("yaxis.range")[0] > -1 and "from -1,000" in chart.card.inner_text()
+    assert report.chart("distributions", "outlier", 1).layout("xaxis.range")[0] > -2
     assert bars("length")[1] == pytest.approx([bars("length")[1, 0]] * 11)
     assert bars("zeros")[0].tolist() == [0]
 

@@ -78,7 +78,9 @@ def test_choices_survive_each_other_and_going_back(tmp_path, report_of):
         assert zoom == pytest.approx([1.5, 2.5], abs=0.05)
         assert report.chart("distributions", "w", 1).traces()[0]["y"] == [1 / 4, 3 / 4 / 8]
 
-    check()
+    with page.expect_download() as download:
+        report.card("overview", "loss").get_by_label("Save as a picture").click()
+    assert Path(download.value.path()).read_bytes().startswith(b"\x89PNG")
     page.goto("about:blank")
     page.go_back()
     check()

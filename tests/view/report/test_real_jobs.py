@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 import distlog
+from distlog.view.main import main
+from tests.support.browser import OpenReport
 from tests.support.logs import quiet
 from tests.support.ranks import Job, until
 
@@ -47,6 +49,11 @@ def slow_then_moved(rank, folder):
         timed_steps(log, 30, lambda step: 0)
 
 
+def slow_host(rank, folder):
+    with quiet(folder / "host", every=5, mesh={"dp": rank // 2, "tp": rank % 2}) as log:
+        timed_steps(log, 25, lambda step: 0.06 * (rank >= 2))
+
+
 def slow_start(rank, folder):
     with quiet(folder / "healthy", every=5) as log:
         timed_steps(log, 15, lambda step: 0.3 * (rank == 3 and step == 0))
@@ -69,7 +76,7 @@ def segfault(rank, folder):
 
 
 def make_runs(rank, folder):
-    for job in (nan_in_ddp, slow_then_moved, slow_start, segfault):
+    for job in (nan_in_ddp, slow_then_moved, slow_host, slow_start, segfault):
         socket.gethostname = lambda: f"node{rank // 2}"
         job(rank, folder)
         dist.barrier()
@@ -85,12 +92,23 @@ def launch(folder):
 
 
 @pytest.fixture(scope="module")
-def runs(browser, tmp_path_factory):
-    return launch(tmp_path_factory.mktemp("runs"))
+def alone(browser, tmp_path_factory):
+    """Gives the report of all the runs, with one of them shown alone."""
+    runs = launch(tmp_path_factory.mktemp("runs"))
+    assert main(["report", str(runs), "--out", str(runs)]) == 0
+    report = OpenReport(browser, runs / "report.html")
+
+    def show(name):
+        report.page.locator("#legend").get_by_role("button", name=name).dblclick()
+        return report
+
+    yield show
+    report.page.close()
+    assert report.problems == []
 
 
-def test_a_nan_that_ddp_spread_is_placed_on_the_rank_that_had_it_first(runs, report_of):
-    report = report_of(runs / "nan")
+def test_a_nan_that_ddp_spread_is_placed_on_the_rank_that_had_it_first(alone):
+    report = alone("nan")
     assert "diverged" in report.text("#overview") and "rank 1 on node0" in report.text(".cause")
     chart = report.chart("ranks", "loss")
     assert "at step 34, on rank 1 on node0" in chart.card.inner_text()
@@ -98,8 +116,8 @@ def test_a_nan_that_ddp_spread_is_placed_on_the_rank_that_had_it_first(runs, rep
     assert "median rank: not finite" in chart.hover(55, 3)
 
 
-def test_a_slow_rank_is_blamed_on_the_host_that_it_had_then(runs, report_of):
-    report = report_of(runs / "moved")
+def test_a_slow_rank_is_blamed_on_the_host_that_it_had_then(alone):
+    report = alone("moved")
     chart = report.chart("ranks", "time/forward")
     assert "rank 2 on node1" in chart.hover(12, 2) and "rank 2 on node8" in chart.hover(52, 2)
     for section in ("#overview", "#ranks"):
@@ -110,17 +128,30 @@ def test_a_slow_rank_is_blamed_on_the_host_that_it_had_then(runs, report_of):
     assert "node8" not in report.text("#time") and "lr: 0.1 → 0.01" in report.text("#runs")
 
 
-def test_a_slow_first_step_accuses_no_rank(runs, report_of):
-    report = report_of(runs / "healthy")
+def test_one_slow_host_of_two_is_named_with_its_coordinates(alone):
+    report = alone("host")
+    who = "ranks 2-3 on node1 (dp=1)"
+    assert who in report.text("#overview") and "4 ranks (dp=2, tp=2)" in report.page.content()
+    chart = report.chart("ranks", "time/forward")
+    assert who in chart.card.inner_text() and "rank 3 on node1 (dp=1, tp=1)" in chart.hover(12, 3)
+    [frame] = chart.layout("shapes")
+    assert (frame["y0"], frame["y1"], frame["x1"]) == (1.5, 3.5, 25)
+    assert report.page.locator("#ranks h3").first.inner_text() == "time/forward"
+
+
+def test_a_slow_first_step_accuses_no_rank(alone):
+    report = alone("healthy")
     assert "node1 · 3" in report.chart("ranks", "time/forward").plot.text_content()
     assert report.page.locator(".warning, .warnings, .cause").count() == 0
 
 
-def test_a_segfault_is_a_failure_at_the_step_where_the_others_stopped(runs, report_of):
-    report = report_of(runs / "segfault")
-    assert report.page.locator("#overview .status").inner_text() == "failed"
+def test_a_segfault_is_a_failure_at_the_step_where_the_others_stopped(alone):
+    report = alone("segfault")
+    assert report.page.locator("#overview .status").first.inner_text() == "1 failed"
     assert "rank 3 on node1" in report.text(".cause") and "Segmentation" in report.text(".cause")
     chart = report.chart("overview", "loss")
     assert list(chart.line("failure")) == [123] and 117 in chart.line("alert")
     chart = report.chart("curves", "lr")
-    assert chart.line("lr, lacks ranks") == {123: 0.5} and "rank" in chart.hover(123, 0.5)
+    assert chart.line("segfault, lacks ranks") == {123: 0.5} and "lacks rank 3" in chart.hover(
+        123, 0.5
+    )
