@@ -1,5 +1,6 @@
 """Four ranks, of which two and two are copies, against one process that logs each sample once."""
 
+import threading
 import time
 
 import pytest
@@ -8,7 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 import distlog
+from tests.support.fake_device import FakeDevice
 from tests.support.logs import alerts, quiet, written
+from tests.support.no_reads import no_reads
 from tests.support.ranks import needs_fsdp2_on_cpu, on_ranks
 
 pytestmark = pytest.mark.ranks
@@ -142,6 +145,24 @@ def test_drift_under_ddp(ran):
     assert (ranks, message.endswith("differs from its replicas in '2.weight'")) == ([3], True)
     for name, expected in (("rates", (0,)), ("some ranks", (1, 2))):
         assert [(one.kind, one.ranks) for one in alerts(directory / name)] == [("drift", expected)]
+
+
+@case
+def on_a_device(rank, directory):
+    """Its fingerprints arrive only while the Logger is closing."""
+    with pytest.MonkeyPatch.context() as patch:
+        device = FakeDevice(patch)
+        with quiet(directory) as log:
+            with no_reads():
+                log.check_replicas({"weight": torch.full((1000,), float(rank == 2))})
+            late = threading.Timer(0.3, device.stream.run)
+            late.start()
+        late.join()
+
+
+def test_fingerprints_travel_from_a_device_without_a_wait(ran):
+    directory, _ = ran(on_a_device)
+    assert [(one.kind, one.ranks) for one in alerts(directory)] == [("drift", (2,))]
 
 
 @case
