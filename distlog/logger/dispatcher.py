@@ -89,8 +89,12 @@ class Dispatcher:
         self._close(ending)
 
     def _pause(self) -> float:
-        if self._has_more or self._notice.requests or self.cutter.is_awaited:
-            return 0 if self._has_more and not self.role.is_congested else _HURRIED
+        if self._has_more:
+            return 0
+        if self._notice.requests or self.cutter.is_awaited:
+            return _HURRIED
+        if self.events.is_congested:
+            return 10 * _HURRIED
         if self.clock.now < 0.5:
             return mailbox.TICK / 7
         # The writer's own windows cross no store, and other ranks' news wakes it.
@@ -110,6 +114,7 @@ class Dispatcher:
         with self._guarded():  # apart, so that the alert gets out if the fault comes every round
             self._drain()
             self.role.flush()
+            self.events.is_congested = self.role.is_congested
         self.events.note_pace(cost, time.monotonic() - began)
 
     @contextlib.contextmanager
@@ -138,8 +143,6 @@ class Dispatcher:
             )
             self.intake.alert("backlog", message)
         self._has_more = True  # also if an event raises
-        if self.role.is_congested and not (self._ending or self._notice.requests):
-            return 0
         most = self.events.limit // 8
         cost = self.cutter.advance(self.role.schedule, most, force=force)
         self._has_more = cost >= most

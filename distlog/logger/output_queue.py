@@ -13,13 +13,15 @@ from distlog.run.writing.directory import Facts, RankValues
 # In units of one number, which is up to 100 bytes of Python objects.
 CAPACITY = 200_000
 _RETRY_AFTER, _MOST_IN_BURST = 0.5, 1_000
-_SECONDS_ALLOWED = 0.4  # of waiting work, so that the quickest ending has time for it
+_SLICE = 16  # records between updates of the load
+_SECONDS_ALLOWED = 1.0  # of waiting work, so that the quickest ending has time for it
 _STUCK_AFTER = 1.0  # seconds in one call
+_SLOWEST_PACE = 0.25  # seconds for each record; training is never held to less
+_PACE_OVER = 2.0  # about how many seconds of writing the pace is taken from
 
 
 class _Burst(NamedTuple):
     records: list[Any]
-    cost: int
     then: Callable[[], None] | None = None  # called once the records have been flushed
 
 
@@ -46,12 +48,14 @@ class OutputQueue:
         # Changed by the dispatcher alone:
         self._cost_in = 0
         self._records_in = 0
+        self._bursts_in = 0
         self._limit = 0
         self._is_closing = False
         # Changed by this queue's thread alone:
         self._cost_out = 0
         self._records_out = 0
-        self._seconds_per_cost = 0.0  # of CPU, which is what the training thread competes for
+        self._bursts_out = 0  # written and flushed
+        self._pace = 0.0, 0.0, 0.0  # seconds of writing lately, and the cost and records written
         self._busy_since: float | None = None
         self._thread = start_thread(name, self._run)
 
@@ -73,17 +77,20 @@ class OutputQueue:
         if then and self.is_done:
             then()
         elif records or then:
-            self._queue.put(_Burst(records, cost, then))
+            self._bursts_in += bool(records)
+            self._queue.put(_Burst(records, then))
 
     def busy_for(self, now: float) -> float:
         since = self._busy_since
         return 0 if since is None else now - since
 
     def is_congested(self, now: float) -> bool:
-        """Whether it is working, but is behind. One that is stuck is never waited for."""
+        """Whether it is working, but is behind. One that is as good as stuck is not waited for."""
+        seconds, cost, records = self._pace
         load = self._cost_in - self._cost_out
-        is_behind = load * self._seconds_per_cost > _SECONDS_ALLOWED or 2 * load > self._capacity
-        return is_behind and self._cost_out > 0 and self.busy_for(now) < _STUCK_AFTER
+        is_behind = load * seconds > _SECONDS_ALLOWED * cost or 2 * load > self._capacity
+        is_working = seconds < _SLOWEST_PACE * records and self.busy_for(now) < _STUCK_AFTER
+        return is_behind and is_working and not self.is_done
 
     def close(self) -> None:
         self._is_closing = True
@@ -95,7 +102,7 @@ class OutputQueue:
 
     @property
     def has_caught_up(self) -> bool:
-        return self._cost_out == self._cost_in or self.is_done
+        return self._bursts_out == self._bursts_in or self.is_done
 
     def join(self, seconds: float) -> None:
         self._thread.join(seconds)
@@ -111,30 +118,36 @@ class OutputQueue:
         flush = getattr(self.sink, "flush", lambda: None)
         must_retry, unflushed = not self._call(flush), 0
         while (burst := self._next(must_retry)) is not None:
-            began, cost_left = time.thread_time(), burst.cost
-            for record in burst.records:
-                self._records_out += self._call(self.sink.write, record) and _is_counted(record)
-                if (unflushed := unflushed + 1) >= _MOST_IN_BURST:
+            for start in range(0, len(burst.records), _SLICE):
+                unflushed += self._write(burst.records[start : start + _SLICE])
+                if unflushed >= _MOST_IN_BURST:
                     must_retry, unflushed = not self._call(flush), 0
-                if cost_left > 1000:  # so that a long burst shows progress
-                    self._cost_out += (cost := min(_cost(record), cost_left - 1))
-                    cost_left -= cost
             if burst.then or self._queue.empty():
                 must_retry, unflushed = not self._call(flush), 0
-            if burst.cost > 1000:
-                self._seconds_per_cost = (time.thread_time() - began) / burst.cost
-            self._cost_out += cost_left
+            self._bursts_out += bool(burst.records)
             if burst.then:
                 burst.then()
         if unflushed or must_retry:
             self._call(flush)
         self._call(self.sink.close)
 
+    def _write(self, records: list[Any]) -> int:
+        began = time.monotonic()
+        for record in records:
+            self._records_out += self._call(self.sink.write, record) and _is_counted(record)
+        cost = sum(map(_cost, records))
+        self._cost_out += cost
+        seconds, costs, count = self._pace
+        kept = 0.5 if seconds > _PACE_OVER else 1
+        took = time.monotonic() - began
+        self._pace = kept * seconds + took, kept * costs + cost, kept * count + len(records)
+        return len(records)
+
     def _next(self, must_retry: bool) -> _Burst | None:
         try:
             return self._queue.get(timeout=_RETRY_AFTER if must_retry else None)
         except queue.Empty:
-            return _Burst([], 0)
+            return _Burst([])
 
     def _call(self, method: Callable[..., object], *args: Any) -> bool:
         self._busy_since = time.monotonic()

@@ -59,6 +59,7 @@ Event: TypeAlias = Step | Point | Tail | Flush | Start
 _SECONDS_ALLOWED = 0.6  # of waiting work, so that the quickest ending has time for it
 _LEAST_LIMIT, _FIRST_LIMIT, _MOST_LIMIT = 4_000, 60_000, 200_000
 _STUCK_AFTER = 2.0
+_LONGEST_HOLD = 0.5  # for one call, while it is the outputs that are behind
 
 
 class EventQueue:
@@ -67,6 +68,7 @@ class EventQueue:
     def __init__(self) -> None:
         self.limit = _FIRST_LIMIT
         self.wake: Callable[[], None] | None = None  # None while no dispatcher serves it
+        self.is_congested = False  # whether what comes after the dispatcher is behind
         self.held_seconds = 0.0
         self._events: queue.SimpleQueue[tuple[Event, int]] = queue.SimpleQueue()
         self._cost_in = 0  # changed under the recorder's lock
@@ -105,7 +107,11 @@ class EventQueue:
             self.limit = int(min(max(limit, _LEAST_LIMIT), _MOST_LIMIT))
 
     def keep_pace(self) -> None:
-        """Wait while too much is queued, unless the dispatcher is stuck."""
+        """Wait while too much is queued, here or further on, unless the dispatcher is stuck."""
+        if self.is_congested:
+            until = time.monotonic() + _LONGEST_HOLD
+            while self.is_congested and self.wake is not None and time.monotonic() < until:
+                self._wait()
         if 4 * (self._cost_in - self._cost_out) <= self.limit or self.wake is None:
             return
         self.wake()
@@ -113,12 +119,15 @@ class EventQueue:
         while (
             self.wake is not None and self._cost_in - seen > self.limit and seen != self._stuck_at
         ):
-            time.sleep(0.002)
-            self.held_seconds += 0.002
+            self._wait()
             if self._cost_out != seen:
                 seen, since = self._cost_out, time.monotonic()
             elif time.monotonic() - since > _STUCK_AFTER:
                 self._stuck_at = seen
+
+    def _wait(self) -> None:
+        time.sleep(0.002)
+        self.held_seconds += 0.002
 
 
 class DiscardedEvents(EventQueue):

@@ -15,7 +15,7 @@ import torch
 import distlog
 from distlog.run import manifest
 from distlog.run.writing.appender import Appender
-from tests.support.logs import alerts, own_steps, quiet, train, written
+from tests.support.logs import alerts, own_steps, quiet, rows_of, train, written
 from tests.support.ranks import Job, until
 
 pytestmark = pytest.mark.ranks
@@ -94,3 +94,24 @@ def test_a_disk_that_is_still_full_at_the_end_is_named_on_it(tmp_path, monkeypat
     )
     assert run.attempts[0]["unwritten"] >= 5 and alerts(tmp_path, "unwritten")
     assert "record(s) for the run directory" in capfd.readouterr().err
+
+
+def test_a_slow_sink_holds_the_caller_but_never_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("distlog.logger.output_queue._SECONDS_ALLOWED", 0.05)
+    monkeypatch.setattr("distlog.logger.record.events._LONGEST_HOLD", 60)
+
+    class Slow(distlog.sinks.Memory):
+        def write(self, record):
+            time.sleep(0.005)
+            super().write(record)
+
+    slow = Slow()
+    with quiet(tmp_path, sinks=slow) as log:
+        train(log, 300)
+        log.state_dict()
+        assert len(written(tmp_path)) == 300
+        until(lambda: len(slow.records) > 32)
+        log.state_dict()  # by which time the dispatcher has seen the sink's pace
+        train(log, 1)
+        assert len(slow.records) > 250
+    assert len(rows_of(slow)) == 301
