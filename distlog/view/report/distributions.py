@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distlog.run.keys import natural_key
-from distlog.run.reading.columns import Floats
+from distlog.run.reading.columns import Floats, Ints
 from distlog.run.reading.history import History
 from distlog.run.reading.run import Run, history_of
 from distlog.run.records import Histogram
@@ -21,6 +21,8 @@ _FEWEST_SHAPES = 5
 _MOST_SHAPES = 100
 _STEPS_PER_SHAPE = 5
 _MOST_BINS = 128
+_WIDE = 4  # times the width of the bin that holds the median
+_LEAST_BULK = 0.75  # of the values
 _QUANTILE = re.compile(r"(.+)/p([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)")
 
 
@@ -117,16 +119,15 @@ def _shape(histogram: Histogram) -> dict[str, Any]:
     counts = np.array(histogram.counts[: filled[-1] + 1])
     starts = np.arange(filled[0], len(counts), math.ceil((len(counts) - filled[0]) / _MOST_BINS))
     bounds = np.array(histogram.edges, float)[np.append(starts, len(counts))]
-    return shape | {
-        "edges": compact(bounds),
-        "counts": np.add.reduceat(counts, starts),
-        "bulk": _bulk(histogram, bounds),
-    }
+    counts = np.add.reduceat(counts, starts)
+    return shape | {"edges": compact(bounds), "counts": counts, "bulk": _bulk(bounds, counts)}
 
 
-def _bulk(histogram: Histogram, bounds: Floats) -> list[int]:
-    """The first and last edge to show. A few outliers must not squeeze the rest into a corner."""
-    low, high = _enclosing(histogram, 0.96)
-    reach = 1.5 * (high - low)
-    near = np.flatnonzero((low - reach <= bounds) & (bounds <= high + reach))
-    return [near.item(0), near.item(-1)] if reach and len(near) > 1 else [0, len(bounds) - 1]
+def _bulk(bounds: Floats, counts: Ints) -> list[int]:
+    """The first and last edge to show. Wide outer bins of outliers would squeeze the others."""
+    widths = np.diff(bounds)
+    middle = np.searchsorted(counts.cumsum(), counts.sum() / 2)
+    narrow = np.flatnonzero((widths <= _WIDE * widths[middle]) & (counts > 0))
+    if counts[narrow].sum() < _LEAST_BULK * counts.sum():
+        return [0, len(counts)]
+    return [narrow.item(0), narrow.item(-1) + 1]

@@ -53,8 +53,7 @@ function describeShapes(runs, each, step) {
   const range = rangeOf(bulk);
   const traces = drawn.map(([run, { step: own, count: size, edges, counts }]) => {
     const color = style(paletteName(run.group.place));
-    const thinnest = (range[1] - range[0]) / 200; // a bin of equal values has no width
-    const widths = counts.map((_, i) => Math.max(edges[i + 1] - edges[i], thinnest));
+    const widths = counts.map((_, i) => edges[i + 1] - edges[i] || (range[1] - range[0]) / 50); // a constant's bin has none
     const usual = widths.filter((_, i) => counts[i]).sort((a, b) => a - b).at(counts.filter(Boolean).length / 2);
     const bars = counts.map((number, i) => {
       // A bin between empty ones holds one of a few distinct values, and its width is an accident.
