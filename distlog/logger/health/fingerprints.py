@@ -242,10 +242,10 @@ def _shortened(part: _Part, readback: Readback) -> bytes | Array:
     if isinstance(part, bytes):
         return part
     if isinstance(part, np.ndarray):
-        return xxhash.xxh3_64_digest(part)
+        return xxhash.xxh3_64_digest(part.data)
     if stream := streams.of(part):
         return readback.copy(_sums(as_bytes(part)), stream)
-    return xxhash.xxh3_64_digest(as_bytes(part).numpy())
+    return xxhash.xxh3_64_digest(as_bytes(part).numpy().data)
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
