@@ -148,7 +148,7 @@ def _collapsed(table: Table) -> Table:
     if len(table.weights) == 1:
         return table
     lowest = None if table.ranks is None else np.minimum.reduce(table.ranks, keepdims=True)
-    if table.copies and lowest is not None:
+    if table.copies and table.ranks is not None and lowest is not None:
         table = _only(table, np.equal(table.ranks, lowest))
     op, keys, values, weights, ranks, copies = table
     if op == DISTRIBUTION:
