@@ -222,6 +222,8 @@ class Sender:
             f"rank {self._intake.rank} cannot reach the writer, rank {self._options.writer_rank}: "
             f"{cause}. Its windows go to logs/{self._rank_log.path.name}"
         )
+        if self._outbox.welcome is None:
+            text += f". If this rank is meant to log alone, pass ranks=[{self._intake.rank}]"
         self._stderr.say(text)
         self._intake.say("debug", text)
 
