@@ -29,10 +29,7 @@ def group_store(group: Any = None) -> Store:
 
 def own_connection(store: Store, prefix: str) -> Store:
     """A view of `store` under `prefix`, whose calls do not queue behind other threads' calls."""
-    # Older torch has no clone(), and a FileStore's clone would upset its count of users.
-    if _is_tcp(store) and hasattr(store, "clone"):
-        store = store.clone()
-    return dist.PrefixStore(prefix, store)
+    return dist.PrefixStore(prefix, store.clone() if _can_clone(store) else store)
 
 
 def peek(store: Store, key: str) -> bytes:
@@ -47,6 +44,11 @@ def lives_in_rank_zero(store: Store) -> bool:
 
 def _is_tcp(store: Store) -> bool:
     return isinstance(_bare(store), dist.TCPStore)
+
+
+def _can_clone(store: Store) -> bool:
+    """Older torch has no clone(), and a FileStore's clone would upset its count of users."""
+    return _is_tcp(store) and hasattr(store, "clone")
 
 
 def _bare(store: Store) -> Store:
@@ -99,16 +101,11 @@ class StoreFinder:
     def connect_apart(self, prefix: str, world_size: int, timeout: float) -> Store | None:
         """A connection on which a thread may wait for days and hold up no other. May block.
 
-        All ranks see the same keys through these, though not always those of `connect`. It is None
-        while the job has no store, and for a store that has no connections, such as a FileStore.
+        It is None for a store that has no connections, such as a FileStore, or cannot clone them.
         """
-        if self._agent_serves(world_size):
+        if self._agent_serves(world_size) or _can_clone(self._find()):
             return self.connect(prefix, world_size, timeout)
-        if (held := self._find()) is None or not _is_tcp(held):
-            return None
-        if hasattr(held, "clone"):
-            return self.connect(prefix, world_size, timeout)
-        return self._new_client(_bare(held).host, _bare(held).port, prefix, timeout)
+        return None
 
     def _agent_serves(self, world_size: int) -> bool:
         """Whether this process is one of torchrun's ranks, and the job is torchrun's job."""

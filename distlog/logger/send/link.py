@@ -14,11 +14,10 @@ from typing import NamedTuple
 from distlog.job.notice import describe
 from distlog.job.store import Store
 from distlog.job.threads import start_thread
-from distlog.logger.send.mailbox import bell_key
+from distlog.logger.send.mailbox import bell_interval, bell_key
 
 _FIRST_RETRY, _LONGEST_RETRY, _TRIES = 0.05, 10.0, 4
 _LONGEST_WAIT = timedelta(days=20)  # torch counts milliseconds in 32 bits
-_LOOK_EVERY = 0.05  # seconds, at a bell in a store that cannot be waited on, such as a FileStore
 
 
 class RunningClock:
@@ -45,53 +44,54 @@ class Connections(NamedTuple):
 class _Bell:
     """Wakes a rank's link when another rank sets its key."""
 
-    def __init__(self, rank: int, connections: Connections, on_ring: Callable[[], None]) -> None:
+    def __init__(
+        self, rank: int, size: int, connections: Connections, on_ring: Callable[[], None]
+    ) -> None:
         self._key = bell_key(rank)
+        self._interval = bell_interval(size)
         self._connect = connections.apart
         self._on_ring = on_ring
-        self._ringer: Store | None = None
-        self._shared: Store | None = None  # the link's, where there are no connections apart
         self._thread: threading.Thread | None = None
         self._is_stopping = False
 
     def listen(self, links_store: Store) -> None:
         if self._thread is None or not self._thread.is_alive():
-            own = self._connect()
-            self._shared = None if own else links_store
-            self._thread = start_thread("bell", self._run, own or links_store)
+            self._thread = start_thread("bell", self._run, links_store)
 
-    def ring(self, keys: list[str]) -> None:
-        ringer = self._shared or self._ringer or self._connect()
-        self._ringer = None
-        if ringer and keys:
-            for start in range(0, len(keys), 256):  # the store is slow with one huge multi_set
-                some = keys[start : start + 256]
-                ringer.multi_set(some, [b""] * len(some))
-        self._ringer = ringer  # only one that has not failed is kept
-
-    def stop(self) -> None:
+    def stop(self, links_store: Store | None) -> None:
         self._is_stopping = True
-        if self._thread and self._thread.is_alive():
-            self.ring([self._key])
+        if links_store and self._thread and self._thread.is_alive():
+            links_store.set(self._key, b"")
             self._thread.join()
-        self._ringer = self._shared = None
 
-    def _run(self, store: Store) -> None:
-        with contextlib.suppress(RuntimeError):  # the link finds out too, and listens again
+    def _run(self, links_store: Store) -> None:
+        # The link finds out about a failure too, and listens again.
+        with contextlib.suppress(OSError, RuntimeError):
+            own = self._connect()  # here, since torch's name look-up can take seconds
+            store = own or links_store
             while not self._is_stopping:
-                if self._shared is None:
+                if own:
                     store.wait([self._key], _LONGEST_WAIT)
                 elif not store.check([self._key]):
-                    time.sleep(_LOOK_EVERY)
+                    time.sleep(self._interval)
                     continue
                 store.delete_key(self._key)
                 self._on_ring()
+
+
+def ring(store: Store, ranks: Iterable[int]) -> None:
+    """Have these ranks look at what has just been set through this connection."""
+    keys = [bell_key(rank) for rank in ranks]
+    for start in range(0, len(keys), 256):  # the store is slow with one huge multi_set
+        some = keys[start : start + 256]
+        store.multi_set(some, [b""] * len(some))
 
 
 class Link:
     def __init__(
         self,
         rank: int,
+        size: int,
         connections: Connections,
         exchange: Callable[[Store, bool], float | None],
         clock: RunningClock,
@@ -104,20 +104,15 @@ class Link:
         self._connect = connections.ordinary
         self._exchange = exchange
         self._clock = clock
-        self._bell = _Bell(rank, connections, self.wake)
+        self._bell = _Bell(rank, size, connections, self.wake)
         self._busy_since: float | None = None
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()  # cheaper than an Event
         self._stopping = False
         self._thread: threading.Thread | None = None
 
-    def ring(self, store: Store, ranks: Iterable[int]) -> None:
-        """For `exchange`: have these ranks look at what it has just set."""
-        store.check(["any"])  # a `set` gets no reply, and the bells have another connection
-        self._bell.ring([bell_key(rank) for rank in ranks])
-
-    def stop_listening(self) -> None:
+    def stop_listening(self, store: Store) -> None:
         """For `exchange`, before it tells the writer that the store is no longer needed."""
-        self._bell.stop()
+        self._bell.stop(store)
 
     def start(self) -> None:
         self._thread = start_thread("store", self._run)
@@ -164,4 +159,4 @@ class Link:
                 with contextlib.suppress(queue.Empty):
                     self._wake_ups.get(timeout=pause)
         with contextlib.suppress(OSError, RuntimeError):
-            self._bell.stop()
+            self._bell.stop(store)

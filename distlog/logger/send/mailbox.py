@@ -131,6 +131,11 @@ def heartbeat_interval(ranks: int) -> float:
     return max(1.0, ranks / 1000)
 
 
+def bell_interval(ranks: int) -> float:
+    """Between looks at a bell, where a thread cannot wait on the store."""
+    return max(0.05, ranks / 1000)
+
+
 def lag(ranks: int) -> float:
     """The longest that news from a live rank takes to arrive: a dispatcher's round, then a poll."""
     return heartbeat_interval(ranks) + 2.5 * poll_interval(ranks)

@@ -12,7 +12,7 @@ import msgspec
 
 from distlog.job.store import Store, peek
 from distlog.logger.send import mailbox, messages
-from distlog.logger.send.link import Connections, Link, RunningClock
+from distlog.logger.send.link import Connections, Link, RunningClock, ring
 from distlog.logger.send.mailbox import Box, Frame, Notice, Position, Reply, Welcome
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Outbox:
         self.writer_has_left = False
         self.confirmed = 0  # frames
         self.interval = mailbox.poll_interval(len(ranks))
-        self.link = Link(rank, connections, self._exchange, clock)
+        self.link = Link(rank, len(ranks), connections, self._exchange, clock)
         self._rank = rank
         self._writer_rank = ranks[0]
         self._heartbeat = mailbox.heartbeat_interval(len(ranks))
@@ -135,7 +135,7 @@ class Outbox:
         store.set(mailbox.box_key(self._rank), mailbox.pack_box(self._serial, box))
         if self._rung_frames < self._urgent_frames <= box.first + len(box.frames):
             self._rung_frames = self._urgent_frames
-            self.link.ring(store, [self._writer_rank])
+            ring(store, [self._writer_rank])
         is_behind = box.state == mailbox.BEHIND or self.is_congested
         if (self._closing or is_behind) and self._is_listening:
             return 5 * mailbox.hurried(self.interval)
@@ -158,7 +158,7 @@ class Outbox:
     def _leave(self, store: Store) -> None:
         self.writer_has_left = True
         self._on_news()
-        self.link.stop_listening()
+        self.link.stop_listening(store)
         for key in (mailbox.box_key, mailbox.receipt_key, mailbox.reply_key, mailbox.bell_key):
             store.delete_key(key(self._rank))
         store.append(mailbox.LEFT_KEY, b".")

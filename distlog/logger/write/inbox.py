@@ -11,7 +11,7 @@ import msgspec
 
 from distlog.job.store import Store
 from distlog.logger.send import mailbox, messages
-from distlog.logger.send.link import Connections, Link, RunningClock
+from distlog.logger.send.link import Connections, Link, RunningClock, ring
 from distlog.logger.send.mailbox import Box, Notice, Reply, Welcome
 
 _BATCH = 256  # boxes per store call, which is also how long this thread keeps the GIL
@@ -86,7 +86,7 @@ class Inbox:
         self.is_hurried = False
         self.polled = -math.inf  # when the latest complete reading of the boxes began
         self.interval = mailbox.poll_interval(len(ranks))
-        self.link = Link(ranks[0], connections, self._exchange, clock)
+        self.link = Link(ranks[0], len(ranks), connections, self._exchange, clock)
         self._own_rank = ranks[0]
         self._senders = [_Stream(rank) for rank in ranks[1:]]
         self._everyone = len(self._senders)
@@ -164,7 +164,7 @@ class Inbox:
             to_ring = [sender.rank for sender in self._senders]
             self._hurry_until = self._clock.now + 2 * self.interval
         if to_ring:
-            self.link.ring(store, to_ring)
+            ring(store, to_ring)
         self._posted = notice
 
     def _greet(self, store: Store) -> None:
@@ -207,7 +207,7 @@ class Inbox:
             sender.confirmed = sender.received
         self._confirm(store, to_confirm)
         if newcomers:  # they close no window until they know the schedule
-            self.link.ring(store, newcomers)
+            ring(store, newcomers)
         return delivery
 
     def _confirm(self, store: Store, senders: list[tuple[_Stream, bool]]) -> None:
@@ -217,8 +217,8 @@ class Inbox:
 
     def _say_goodbye(self, store: Store, deadline: float) -> None:
         self._confirm(store, [(sender, True) for sender in self._senders if sender.nonce])
-        self.link.ring(store, [sender.rank for sender in self._senders if sender.nonce])
-        self.link.stop_listening()
+        ring(store, [sender.rank for sender in self._senders if sender.nonce])
+        self.link.stop_listening(store)
         # The store may end with this process, so ranks that have closed get to read their receipts.
         while len(store.get(mailbox.LEFT_KEY)) < self._everyone - len(self._senders):
             if time.monotonic() > deadline:
