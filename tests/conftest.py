@@ -12,6 +12,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
     OMP_NUM_THREADS="1",
+    RES_OPTIONS="timeout:1",  # torch looks up a name for each connection, and queries get lost
     WANDB_MODE="offline",
     WANDB_SILENT="true",
     WANDB_ERROR_REPORTING="false",
