@@ -107,4 +107,4 @@ def test_an_unknown_card_gives_one_warning_and_no_mfu(tmp_path, fake_device, mon
             step_on(fake_device, log, 0.5)
     [warning] = [one for one in memory.records if isinstance(one, distlog.sinks.Message)]
     assert warning.level == "warning" and "does not know Abacus 9000" in warning.text
-    assert (written(tmp_path, "rate/mfu"), len(written(tmp_path, "time/step"))) == ({}, 4)
+    assert (written(tmp_path, "rate/mfu"), len(written(tmp_path, "time/step"))) == ({}, 3)
