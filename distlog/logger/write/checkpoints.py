@@ -53,7 +53,7 @@ class Checkpoints:
 
     def note_answer(self, rank: int, answer: Answer) -> None:
         roster = self._roster
-        roster.counts[rank] = max(roster.counts[rank], answer.step)  # its position may lag
+        roster.counts[rank] = max(roster.counts[rank], answer.step)
         if self._last and answer.serial == self._last.serial:
             roster.active.discard(rank)
             roster.cut_short.add(rank)

@@ -32,7 +32,7 @@ class Roster:
     def report(self, rank: int, position: Position, now: float) -> None:
         self.calls += abs(position.calls - self.positions[rank].calls)
         self.positions[rank] = position
-        self.counts[rank] = position.step
+        self.counts[rank] = max(self.counts[rank], position.step)  # an answer may be newer
         self.heard[rank] = now
         if position.coming:
             self._coming[rank] = position.coming

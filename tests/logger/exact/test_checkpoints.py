@@ -14,8 +14,10 @@ import torch.distributed.checkpoint as dcp
 
 import distlog
 from distlog import sinks
+from distlog.logger import live
 from distlog.logger.health import job_watch
 from distlog.logger.send import mailbox
+from distlog.logger.send.messages import Answer
 from distlog.logger.state import unpack_state
 from distlog.logger.write import checkpoints
 from distlog.logger.write.roster import Roster
@@ -182,6 +184,15 @@ def never_answers(rank, root):
     return state, rows
 
 
+def without_a_writer(rank, root):
+    with pytest.MonkeyPatch.context() as patch, quiet(root, timeout=1) as log:
+        patch.setattr(live, "_LONGEST_SAVE", 600)
+        run_to(log, 3 * rank, in_step=False)
+        state = log.state_dict()
+        dist.barrier()
+    return state
+
+
 def different_schedules(rank, root):
     with quiet(root, every=[5, 10][rank]) as log:
         run_to(log, 20)
@@ -213,8 +224,8 @@ def on_a_file_store(rank, root):
 
 
 CASES = [in_a_new_directory, ahead, ahead_by_a_row, behind, uneven, at_every_step, never_answers]
-CASES += [ahead_of_its_device, left_behind, different_schedules, writer_after_the_group]
-CASES += [on_a_file_store]
+CASES += [ahead_of_its_device, left_behind, without_a_writer, different_schedules]
+CASES += [writer_after_the_group, on_a_file_store]
 
 
 def run_cases(rank, root):
@@ -281,6 +292,17 @@ def test_without_a_rank_it_returns_what_it_knows_and_the_resume_says_so(cases, t
         log.load_state_dict(state)
         run_to(log, 21)
     assert ["did not answer" in alert.message for alert in alerts(tmp_path)] == [True]
+
+
+def test_a_writer_that_has_not_started_in_time_is_not_waited_for(cases):
+    assert cases["without_a_writer"][2] == {"format": 1, "step": 3}
+
+
+def test_an_older_position_does_not_undo_an_answer():
+    roster = Roster([0, 1], 30)
+    checkpoints.Checkpoints(roster).note_answer(1, Answer(1, 20, {}, False))
+    roster.report(1, mailbox.Position(19), 0)
+    assert roster.counts[1] == 20
 
 
 def test_ranks_with_different_schedules_give_whole_rows_and_one_alert(cases):
