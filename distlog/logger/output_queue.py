@@ -15,7 +15,7 @@ CAPACITY = 200_000
 _RETRY_AFTER, _MOST_IN_BURST = 0.5, 1_000
 _SLICE = 16  # records between updates of the load
 _SECONDS_ALLOWED = 1.0  # of waiting work, so that the quickest ending has time for it
-_STUCK_AFTER = 1.0  # seconds in one call
+_STUCK_AFTER, _GIVE_UP_AFTER = 1.0, 10.0  # seconds in one call; longer where a loss is near
 _SLOWEST_PACE = 0.25  # seconds for each record; training is never held to less
 _PACE_OVER = 2.0  # about how many seconds of writing the pace is taken from
 
@@ -88,8 +88,10 @@ class OutputQueue:
         """Whether it is working, but is behind. One that is as good as stuck is not waited for."""
         seconds, cost, records = self._pace
         load = self._cost_in - self._cost_out
-        is_behind = load * seconds > _SECONDS_ALLOWED * cost or 2 * load > self._capacity
-        is_working = seconds < _SLOWEST_PACE * records and self.busy_for(now) < _STUCK_AFTER
+        is_filling = 2 * load > self._capacity
+        is_behind = is_filling or load * seconds > _SECONDS_ALLOWED * cost
+        patience = _GIVE_UP_AFTER if is_filling else _STUCK_AFTER
+        is_working = seconds < _SLOWEST_PACE * records and self.busy_for(now) < patience
         return is_behind and is_working and not self.is_done
 
     def close(self) -> None:

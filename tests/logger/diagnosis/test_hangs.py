@@ -57,7 +57,9 @@ def report(directory, fault, entries):
     with Job(4, hang, directory, fault, env={"TORCH_FR_BUFFER_SIZE": str(entries)}) as job:
         until(lambda: len(written(directory)) == 3)
         (job.folder / "hang").touch()
-        [alert] = until(lambda: alerts(directory))
+        # The report reaches the disk with the stacks alone first, and then in full.
+        until(lambda: any("pending" in one.message or not entries for one in alerts(directory)))
+        [alert] = alerts(directory)
     assert (alert.kind, alert.ranks) == ("stall", (2,))
     return alert.message
 

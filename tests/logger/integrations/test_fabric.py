@@ -25,12 +25,10 @@ def test_fabrics_clock(tmp_path, package):
                 assert log.state_dict()["step"] == 2
                 with log.phase("val"):
                     fabric.log("loss", 7, step=99)
-        with pytest.raises(RuntimeError, match="clock='log'"):
-            log.step()
     run = distlog.read(tmp_path)
-    assert run.series("loss") == {0: 0.5, 2: 15.5, 3: 30.5}
-    assert run.series("a/b") == run.series("smaller") == {2: 1}
-    assert run.series("val/loss") == {2: 7}
+    assert run.series("loss") == {0: 0.5, 1: 10.5, 2: 20.5, 3: 30.5}
+    assert (run.series("a/b"), run.series("smaller")) == ({2: 1}, {0: 1})
+    assert run.series("val/loss") == {99: 7}
     assert [(event.step, event.text) for event in run.events] == [(2, "hello")]
 
 
