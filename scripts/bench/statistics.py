@@ -1,5 +1,6 @@
 """Groups, masked means and distributions, beside doing them by hand. Folding is included."""
 
+import itertools
 import time
 
 import torch
@@ -51,32 +52,29 @@ def main(scratch):
         rows_of_distributions(scratch)
 
 
-def rows_of_distributions(scratch, rows=100):
-    """CPU time on all threads, until TensorBoard has every row."""
+def rows_of_distributions(scratch, rows=100, rounds=7):
+    """CPU time on all threads, from opening to closing, so that nothing is left to write."""
     from torch.utils.tensorboard import SummaryWriter
 
     samples = {f"layer{number}": torch.randn(256) for number in range(20)}
-    peer = SummaryWriter(scratch / f"histograms{distlog.rank()}")
+    turns = itertools.count()
 
     def add_histograms():
         began = time.process_time()
-        for step in range(rows):
-            for key, values in samples.items():
-                peer.add_histogram(key, values, step)
-        peer.flush()
+        with SummaryWriter(scratch / f"histograms{next(turns)}") as peer:
+            for step in range(rows):
+                for key, values in samples.items():
+                    peer.add_histogram(key, values, step)
         return (time.process_time() - began) / rows
 
-    with distlog.Logger(scratch / "rows", every=1, sinks=["tensorboard"]) as log:
-
-        def log_rows():
-            began = time.process_time()
+    def log_rows():
+        began = time.process_time()
+        with distlog.Logger(scratch / f"rows{next(turns)}", every=1, sinks=["tensorboard"]) as log:
             for _ in range(rows):
                 for key, values in samples.items():
                     log.distribution(key, values)
                 log.step()
-            time.sleep(2)  # the threads finish meanwhile
-            return (time.process_time() - began) / rows
+        return (time.process_time() - began) / rows
 
-        results = take_turns({"distlog": log_rows, "add_histogram on each": add_histograms}, 7)
-    peer.close()
+    results = take_turns({"distlog": log_rows, "add_histogram on each": add_histograms}, rounds)
     compare("a row of 20 distributions of 256 samples", results, within=["add_histogram on each"])
