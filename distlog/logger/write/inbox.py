@@ -16,6 +16,7 @@ from distlog.logger.send.mailbox import Box, Notice, Reply, Welcome
 
 _BATCH = 256  # boxes per store call, which is also how long this thread keeps the GIL
 _MOST_UNREAD = 16 * 2**20
+_WAIT_FOR_OPEN = 0.2  # seconds
 
 
 class Delivery(NamedTuple):
@@ -216,12 +217,15 @@ class Inbox:
             store.multi_set([sender.keys[1] for sender, _ in senders], receipts)
 
     def _say_goodbye(self, store: Store, deadline: float) -> None:
-        self._confirm(store, [(sender, True) for sender in self._senders if sender.nonce])
-        ring(store, [sender.rank for sender in self._senders if sender.nonce])
+        still_open = [sender for sender in self._senders if sender.nonce]
+        self._confirm(store, [(sender, True) for sender in still_open])
+        ring(store, [sender.rank for sender in still_open])
         self.link.stop_listening(store)
-        # The store may end with this process, so ranks that have closed get to read their receipts.
-        while len(store.get(mailbox.LEFT_KEY)) < self._everyone - len(self._senders):
-            if time.monotonic() > deadline:
+        # The store may end with this process, and torch prints a stack for each call that fails.
+        # So ranks get to read their receipts: briefly if they have not closed, as they may be dead.
+        closed, soon = self._everyone - len(self._senders), time.monotonic() + _WAIT_FOR_OPEN
+        while (left := len(store.get(mailbox.LEFT_KEY))) < closed + len(still_open):
+            if time.monotonic() > (deadline if left < closed else min(soon, deadline)):
                 return
             time.sleep(5 * mailbox.hurried(self.interval))
         if not self._senders:

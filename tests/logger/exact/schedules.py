@@ -110,6 +110,9 @@ def random_attempt(chance, start, ends, *, in_step):
         validating, saving = some_ranks(0.25), some_ranks(0.25)
         saving = [] if uses_fabric and count == start + 1 else saving
         flushing = some_ranks(0.2) if not in_step else some_ranks(0.2) and range(RANKS)
+        if count == start + 1 and not in_step:
+            # Cut there on some ranks only, a key that they alone give would stand at its count.
+            saving, flushing = (some if len(some) == RANKS else [] for some in (saving, flushing))
         score, at = chance.choice(["acc", "n", "high", "reward"]), point_steps.pop()
         if any(count <= ends[rank] for rank in saving):
             attempt.checkpoints.append(count)
