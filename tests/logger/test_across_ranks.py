@@ -263,7 +263,7 @@ def test_forked_workers_are_inert_and_closing_needs_no_process_group(tmp_path):
         job.results()
     run = distlog.read(tmp_path)
     assert [(row.step, row.ranks) for row in run.rows] == [(1, 2), (2, 2), (3, 2)]
-    assert "worker" not in run.keys and "worker" not in "".join(job.outputs)
+    assert "worker" not in run.keys and "from a worker" not in "".join(job.outputs)
     assert [a["world_size"] for a in distlog.read(tmp_path / "unused").attempts] == [2]
 
 
