@@ -57,6 +57,8 @@ class DeathWatch:
             quiet = 1.25 * (min(self._heartbeat, 1) if most_closed else self._heartbeat)
         least = 0 if self._held else min(1.25 * self._heartbeat, quiet)
         suspects = [r for r in others if least <= polled - roster.heard[r] < math.inf]
+        if final and now - polled < self._heartbeat:  # no later reading will come
+            self._gone_since = dict.fromkeys(suspects, -math.inf)
         lost = sorted(rank for rank in suspects if self._is_lost(rank, polled, now, quiet))
         self.lost.update({rank: roster.heard[rank] for rank in lost})
         roster.give_up_on(lost)

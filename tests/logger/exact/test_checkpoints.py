@@ -16,6 +16,7 @@ import distlog
 from distlog import sinks
 from distlog.logger import live
 from distlog.logger.health import job_watch
+from distlog.logger.health.deaths import DeathWatch
 from distlog.logger.send import mailbox
 from distlog.logger.send.messages import Answer
 from distlog.logger.state import unpack_state
@@ -389,6 +390,14 @@ def test_a_row_that_lacks_a_rank_has_no_sums_and_is_no_base(tmp_path):
         run_to(log, 21)
     assert written(tmp_path, "total/tokens")[21] == 410
     assert "steps 11-20" in alerts(tmp_path, "resume")[0].message
+
+
+@pytest.mark.parametrize(("polled", "expected"), [(3.9, ["lost"]), (2, [])])
+def test_a_death_that_is_first_seen_at_the_ending_is_named(polled, expected):
+    roster = Roster([0, 1], 30)
+    roster.report(1, mailbox.Position(10), 0)
+    found, _ = DeathWatch(roster, 1, lambda rank: False).check(0, polled, 4, final=True)
+    assert [finding.kind for finding in found] == expected
 
 
 def come_back(rank, directory):
