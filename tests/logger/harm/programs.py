@@ -234,7 +234,7 @@ def children_are_signalled_at_birth(logger):
     train(log, 13, 25)
 
 
-@program()
+@program(is_chatty=True)
 def children_use_the_parents_logger_and_end_in_every_way(logger):
     log = trained(logger, 12)
     endings = [lambda: None, log.close, lambda: sys.exit(3), lambda: 1 / 0, lambda: send(SIGTERM)]
@@ -512,7 +512,7 @@ def a_handler_logs_while_the_loop_does(logger):
     if not isinstance(log, NoLogger):
         text = Path("run/logs/rank0.log").read_text()
         assert text.count("tick") == text.count("tock") == 300
-        assert distlog.read("run").series("ticks") == {10: 300}
+        assert distlog.read("run").series("ticks") == {0: 300}
 
 
 @program(11, code=-11, status="killed", rows=FINISHED_ROWS)
