@@ -301,9 +301,10 @@ class Accumulator:
     def _fold(self) -> list[Table]:
         """Replace the entries that have arrived by tables, which keeps memory bounded."""
         batch = self._batch
+        self._fold_at = batch.size + CAPACITY  # a signal handler may record meanwhile
         batch.put_fence()
         count = batch.arrived()
-        arrived, waiting = batch.entries[:count], batch.entries[count:]
+        arrived = batch.entries[:count]
         tables = merge(fold(arrived))
         lanes = {entry[0] for entry in arrived}
         named = {key for lane in lanes if lane.is_named for key in lane.keys}
@@ -313,12 +314,14 @@ class Accumulator:
             entries += [
                 _folded(table, is_named=True) for table in select(tables, named.__contains__)
             ]
-        size = len(waiting) + sum(1 + len(table.keys) // 16 for table in tables)
+        size = len(batch.entries) - count + sum(1 + len(table.keys) // 16 for table in tables)
         fences = [(end - count + len(entries), fence) for end, fence in batch.fences if end > count]
         distributions = len({k for lane in lanes if lane.op == DISTRIBUTION for k in lane.keys})
-        self._fold_at = size + CAPACITY
-        self._batch = Batch(entries + waiting, size, distributions, tuple(fences))
-        self._readback.channels = _NO_CHANNELS
+        if self._batch is batch:
+            # In place, to keep what such a handler added, and in one statement, for interrupts.
+            batch.entries[:count], batch.fences = entries, tuple(fences)
+            batch.size, batch.distributions, self._fold_at = size, distributions, size + CAPACITY
+            self._readback.channels = _NO_CHANNELS
         return tables
 
 
