@@ -29,7 +29,7 @@ def window_of(rank, step):
     means = tables.table_of("mean", MEANS, [random.random() for _ in MEANS], [32] * len(MEANS))
     report = Report(rank, 10, {"tokens": 1000 * step}, 10, 1 + random.random() / 100)
     report.amounts = {"tokens": 1000.0}
-    report.timers = {name: (0.1 + random.random() / 1000, 10) for name in ("data", "forward")}
+    report.timers = {name: 0.1 + random.random() / 1000 for name in ("data", "forward")}
     report.memory = {"memory/peak_mib": float(rank)}
     report.watched = {"loss": Watched(16.0, 32.0, 10, random.random(), step, None, 1.0)}
     window = Partial(frozenset([rank]), [means, *tables.sums(dict.fromkeys(SUMS, 3))], [report])

@@ -402,7 +402,7 @@ class Cutter:
                         self._without_times.append((heading, laps))
                     else:
                         read.append(laps)
-                summary.add_laps(report, read)
+                summary.add_laps(report, read, of_a_phase=True)
             self._receiver.send_partial(heading, partial)
 
     def _send_late_times(self) -> None:
@@ -413,7 +413,7 @@ class Cutter:
                 continue
             report = Report(self._rank)
             if isinstance(timed, Laps):
-                summary.add_laps(report, [timed])
+                summary.add_laps(report, [timed], of_a_phase=True)
             else:
                 summary.add_times(report, timed)
                 self._gauges.fill(report, self._memory)

@@ -1,14 +1,17 @@
 """Partial results. One rank's window is one, and merging any of them gives another."""
 
 import enum
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, TypeAlias
+from typing import Annotated, TypeAlias, TypeVar
 
 import msgspec
 
 from distlog.primitives.stats import tables
 from distlog.primitives.stats.tables import Table
 
+K = TypeVar("K")
+V = TypeVar("V")
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 # By unit. An integer past 64 bits, as a run's FLOPs soon are, crosses the store as its digits.
 ExactAmounts: TypeAlias = dict[str, int | float | Annotated[str, msgspec.Meta(pattern=r"^\d+$")]]
@@ -91,7 +94,8 @@ class Report(msgspec.Struct, array_like=True, gc=False):
     seconds: float = 0.0  # of those steps without phases, or of a phase
     paused: float = 0.0  # in phases
     amounts: dict[str, float] = {}  # given for those steps
-    timers: dict[str, tuple[float, int]] = {}  # seconds and calls, in the order of the step
+    timers: dict[str, float] = {}  # seconds, in the order of the step
+    calls: dict[str, float] = {}  # of each timer of a phase
     peak_flops: float | None = None
     memory: dict[str, float] = {}
     system: dict[str, float] = {}
@@ -101,10 +105,7 @@ class Report(msgspec.Struct, array_like=True, gc=False):
 
     def then(self, later: "Report") -> "Report":
         spans = [moment for one in (self, later) for moment in one.span or ()]
-        timers, watched = dict(self.timers), dict(self.watched)
-        for name, (seconds, calls) in later.timers.items():
-            before = timers.get(name, (0, 0))
-            timers[name] = before[0] + seconds, before[1] + calls
+        watched = dict(self.watched)
         for key, one in later.watched.items():
             watched[key] = watched[key].then(one) if key in watched else one
         return Report(
@@ -115,7 +116,8 @@ class Report(msgspec.Struct, array_like=True, gc=False):
             seconds=self.seconds + later.seconds,
             paused=self.paused + later.paused,
             amounts=add_amounts([self.amounts, later.amounts]),
-            timers=timers,
+            timers=add_amounts([self.timers, later.timers]),
+            calls=add_amounts([self.calls, later.calls]),
             peak_flops=later.peak_flops or self.peak_flops,
             memory=self.memory | later.memory,
             system=self.system | later.system,
@@ -184,6 +186,14 @@ def _lone_in_all(parts: Sequence[Partial]) -> dict[str, tuple[int, bool]]:
     return lone
 
 
+def by_key(by_rank: Mapping[int, Mapping[str, V]]) -> dict[str, dict[int, V]]:
+    """Each key's value on the ranks that have it, with keys in the order that they first come."""
+    return {
+        key: {rank: own[key] for rank, own in by_rank.items() if key in own}
+        for key in dict.fromkeys(itertools.chain.from_iterable(by_rank.values()))
+    }
+
+
 def is_higher(value: float, other: float) -> bool:
     """NaN is the highest of all, so that it is never hidden."""
     return value > other or (value != value and other == other)
@@ -201,5 +211,5 @@ def for_the_store(amounts: Mapping[str, float]) -> ExactAmounts:
     return {u: str(a) if type(a) is int and a >= 2**63 else a for u, a in amounts.items()}
 
 
-def as_numbers(amounts: ExactAmounts) -> dict[str, float]:
+def as_numbers(amounts: Mapping[K, int | float | str]) -> dict[K, float]:
     return {unit: int(a) if isinstance(a, str) else a for unit, a in amounts.items()}

@@ -96,7 +96,7 @@ def add_times(report: Report, steps: Sequence[ArrivedStep]) -> None:
             report.amounts[unit] = float(sum(filter(None, each)))
 
 
-def add_laps(report: Report, several: Sequence[Laps]) -> None:
+def add_laps(report: Report, several: Sequence[Laps], *, of_a_phase: bool = False) -> None:
     timers: dict[str, tuple[float, int]] = {}
     for laps in several:
         for name, (seconds, calls) in list(laps.read.items()):
@@ -105,7 +105,10 @@ def add_laps(report: Report, several: Sequence[Laps]) -> None:
     whole = timers.pop(STEP, None) or timers.pop(TOTAL, (0.0, 0))
     report.seconds = max(whole[0] - report.paused, 0.0)
     # The order of the step is how a straggler is told from the ranks that wait for it.
-    report.timers = {DATA_WAIT: timers[DATA_WAIT], **timers} if DATA_WAIT in timers else timers
+    in_order = {DATA_WAIT: timers[DATA_WAIT], **timers} if DATA_WAIT in timers else timers
+    report.timers = {name: seconds for name, (seconds, _) in in_order.items()}
+    if of_a_phase:
+        report.calls = {name: calls for name, (_, calls) in timers.items()}
 
 
 def with_tensor_amounts(amounts: Amounts, entries: list[Entry]) -> tuple[Amounts, list[Entry]]:

@@ -1,14 +1,12 @@
 """From what each rank reports of itself to a row's automatic keys, and its values by rank."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from distlog.logger.send.partial import Report, Watched
+from distlog.logger.send.partial import Report, Watched, by_key
 from distlog.logger.write.copies import Copies
 from distlog.run.keys import PEAK_MEMORY, PEAK_MEMORY_RANK, STEP_TIME
-
-T = TypeVar("T")
 
 _LOW_IS_BAD = {"system/gpu_mhz", "system/gpu_percent"}
 _ONLY_BY_RANK = {"system/gpu_throttled"}
@@ -45,15 +43,15 @@ def summarise(reports: list[Report], phase: str, copies: Copies, *, is_whole: bo
         _add_phase_times(found, reports, phase)
     else:
         _add_step_times(found, reports, copies, is_whole)
-    for key, watched in _by_key((report.rank, report.watched) for report in reports).items():
+    for key, watched in by_key({report.rank: report.watched for report in reports}).items():
         _add_watched(found, key, watched)
-    for key, levels in _by_key((report.rank, report.memory) for report in reports).items():
+    for key, levels in by_key({report.rank: report.memory for report in reports}).items():
         ranks, values = found.by_rank[key] = ByRank(list(levels), list(levels.values()))
         top = _highest(ranks, values)
         found.values[key] = values[top] if key.endswith("_mib") else int(values[top])
         if key == PEAK_MEMORY:
             found.values[PEAK_MEMORY_RANK] = ranks[top]
-    for key, levels in _by_key((report.rank, report.system) for report in reports).items():
+    for key, levels in by_key({report.rank: report.system for report in reports}).items():
         if key in _ONLY_BY_RANK:
             found.by_rank[key] = ByRank(list(levels), list(levels.values()))
         else:
@@ -61,20 +59,10 @@ def summarise(reports: list[Report], phase: str, copies: Copies, *, is_whole: bo
     return found
 
 
-def _by_key(by_rank: Iterable[tuple[int, Mapping[str, T]]]) -> dict[str, dict[int, T]]:
-    found: dict[str, dict[int, T]] = {}
-    for rank, own in by_rank:
-        for key, value in own.items():
-            if key in found:
-                found[key][rank] = value
-            else:
-                found[key] = {rank: value}
-    return found
-
-
 def _add_phase_times(found: Automatic, reports: list[Report], phase: str) -> None:
-    for name, timers in _by_key((report.rank, report.timers) for report in reports).items():
-        each_call = {rank: seconds / max(calls, 1) for rank, (seconds, calls) in timers.items()}
+    calls = {report.rank: report.calls for report in reports}
+    for name, timers in by_key({report.rank: report.timers for report in reports}).items():
+        each_call = {rank: own / (calls[rank].get(name) or 1) for rank, own in timers.items()}
         found.add_mean(f"{phase}/time/{name}", each_call)
     if seconds := {report.rank: report.seconds for report in reports if report.seconds}:
         found.add_mean(f"{phase}/time/total", seconds)
@@ -84,8 +72,8 @@ def _add_step_times(
     found: Automatic, reports: list[Report], copies: Copies, is_whole: bool
 ) -> None:
     steps = {report.rank: report.timed_steps or 1 for report in reports}
-    for name, timers in _by_key((report.rank, report.timers) for report in reports).items():
-        found.add_mean(f"time/{name}", {rank: own[0] / steps[rank] for rank, own in timers.items()})
+    for name, timers in by_key({report.rank: report.timers for report in reports}).items():
+        found.add_mean(f"time/{name}", {rank: own / steps[rank] for rank, own in timers.items()})
         found.timings.append(f"time/{name}")
     timed = [report for report in reports if report.timed_steps and report.seconds > 0]
     if not timed:
@@ -104,14 +92,10 @@ def _add_step_times(
 def _add_rates(
     found: Automatic, timed: list[Report], seconds: dict[int, float], copies: Copies
 ) -> None:
-    by_rank = {
-        report.rank: {
-            unit: amount / seconds[report.rank] for unit, amount in report.amounts.items()
-        }
-        for report in timed
-        if report.amounts
+    rates = {
+        unit: copies.total({rank: amount / seconds[rank] for rank, amount in amounts.items()})
+        for unit, amounts in by_key({report.rank: report.amounts for report in timed}).items()
     }
-    rates = copies.total(by_rank)
     for unit in ("samples", "tokens"):
         if unit in rates:
             found.values[f"rate/{unit}"] = rates[unit]

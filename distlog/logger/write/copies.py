@@ -1,5 +1,6 @@
 """Under model parallelism several ranks report the same samples, which must count once."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -7,11 +8,10 @@ import numpy as np
 
 from distlog.job.mesh import Place
 from distlog.job.naming import name_ranks
-from distlog.logger.send.partial import add_amounts
 from distlog.primitives.stats import tables
 from distlog.primitives.stats.tables import Table
 
-AmountsByRank: TypeAlias = Mapping[int, Mapping[str, float]]
+AmountsByUnit: TypeAlias = Mapping[str, Mapping[int, float]]  # and then by rank
 Visible: TypeAlias = tuple[str, int]  # a model-parallel dimension, and the first rank along it
 
 
@@ -74,39 +74,36 @@ class Copies:
                     return merged, self._multiplied(f"counts for {key!r}", [])
         return merged, None
 
-    def total(self, by_rank: AmountsByRank) -> dict[str, float]:
-        """Of `step()`'s amounts: each replica's, from whichever copy gave any."""
+    def total(self, by_rank: Mapping[int, float]) -> float:
+        """Of one of `step()`'s amounts: each replica's, from whichever copy gave the most."""
         if not self.exist:
-            return add_amounts(by_rank.values())
+            return sum(by_rank.values())
         replica_of = self._replica_of.tolist()
-        by_replica: dict[int, Mapping[str, float]] = {}
-        for rank, own in by_rank.items():
-            other = by_replica.setdefault(replica_of[rank], own)
-            if other != own:
-                larger = {u: max(own.get(u, 0), other.get(u, 0)) for u in {**other, **own}}
-                by_replica[replica_of[rank]] = larger
-        return add_amounts(by_replica.values())
+        by_replica: dict[int, float] = {}
+        for rank, amount in by_rank.items():
+            if amount > by_replica.get(replica_of[rank], 0):
+                by_replica[replica_of[rank]] = amount
+        return sum(by_replica.values())
 
-    def check_amounts(self, by_rank: AmountsByRank) -> Doubt | None:
+    def check_amounts(self, by_unit: AmountsByUnit) -> Doubt | None:
         """Copies should give equal amounts, and ranks that are not said to be copies should not."""
-        for unit, ranks, are_equal in self._pairs(by_rank):
-            if self.exist and not are_equal:
-                return _differ(unit, ranks)
-            # Ranks that take care to count each token once may still give equal shares of FLOPs.
-            if not self.exist and are_equal and (unit != "flops" or len(by_rank[ranks[0]]) == 1):
-                return self._multiplied(unit, ranks)
-        return None
-
-    def _pairs(self, by_rank: AmountsByRank) -> Iterable[tuple[str, tuple[int, int], bool]]:
-        """Each amount that a copy gave, beside the first that its replica gave of that unit."""
         if not (self.exist or self._suspect_dim):
-            return
+            return None
         replica_of = self._replica_of.tolist()
-        givers: dict[tuple[int, str], int] = {}
-        for rank, own in by_rank.items():
-            for unit, amount in own.items():
-                if amount and (other := givers.setdefault((replica_of[rank], unit), rank)) != rank:
-                    yield unit, (other, rank), abs(by_rank[other][unit] - amount) <= 1e-6 * amount
+        for unit, by_rank in by_unit.items():
+            givers: dict[int, int] = {}  # the first of each replica
+            for rank, amount in by_rank.items():
+                if not amount or (other := givers.setdefault(replica_of[rank], rank)) == rank:
+                    continue
+                are_equal = by_rank[other] == amount or math.isclose(
+                    by_rank[other], amount, rel_tol=1e-6
+                )
+                if self.exist and not are_equal:
+                    return _differ(unit, (other, rank))
+                # Ranks that take care to count each token once may give equal shares of FLOPs.
+                if not self.exist and are_equal and (unit != "flops" or len(by_unit) == 1):
+                    return self._multiplied(unit, (other, rank))
+        return None
 
     def _multiplied(self, what: str, ranks: Iterable[int]) -> Doubt:
         message = (

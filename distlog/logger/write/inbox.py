@@ -163,7 +163,10 @@ class Inbox:
         if notice != self._posted:  # also when a request ends, since ranks hurry until they know
             store.set(mailbox.NOTICE_KEY, msgspec.msgpack.encode(notice))
             to_ring = [sender.rank for sender in self._senders]
-            self._hurry_until = self._clock.now + 2 * self.interval
+            if notice.requests or notice.question != self._posted.question:
+                self._hurry_until = self._clock.now + 2 * self.interval
+            else:
+                self._hurry_until = 0.0
         if to_ring:
             ring(store, to_ring)
         self._posted = notice

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 
+import msgspec
+
 from distlog.logger.send.partial import (
     ExactAmounts,
     Kind,
@@ -17,6 +19,7 @@ from distlog.logger.send.partial import (
     Totals,
     add_amounts,
     as_numbers,
+    by_key,
     for_the_store,
 )
 from distlog.logger.write.copies import Copies
@@ -31,6 +34,13 @@ _HIDDEN = (
 )
 
 
+class _Reached(msgspec.Struct, gc=False):
+    """One rank's totals at a window. As tuples, thousands would bring on full collections."""
+
+    step: int
+    totals: ExactAmounts
+
+
 class RunningTotals:
     def __init__(self, ranks: Sequence[int], copies: Copies, *, may_hide_rows: bool) -> None:
         self.start = Start()  # these two are set before the first window's row
@@ -39,7 +49,7 @@ class RunningTotals:
         self._copies = copies
         self._may_hide_rows = may_hide_rows
         self._depth = max(_MOST_REMEMBERED // len(ranks), 4)
-        self._by_rank: dict[int, deque[tuple[int, ExactAmounts]]] = {}
+        self._by_rank: dict[int, deque[_Reached]] = {}
         self._base: dict[str, float] | None = None  # the totals at the start
         self._to_say: list[Finding] = []
 
@@ -48,17 +58,17 @@ class RunningTotals:
             if report.totals:
                 if report.rank not in self._by_rank:
                     self._by_rank[report.rank] = deque(maxlen=self._depth)
-                self._by_rank[report.rank].append((step, report.totals))
+                self._by_rank[report.rank].append(_Reached(step, report.totals))
 
     def had_window_at(self, rank: int, step: int) -> bool:
         """Or gives no amounts at all."""
         windows = self._by_rank.get(rank)
-        return windows is None or any(at == step for at, _ in windows)
+        return windows is None or any(one.step == step for one in windows)
 
     def at(self, step: int, known: Mapping[int, ExactAmounts], is_exact: bool = True) -> Totals:
         """A rank that is not in `known` counts with its last window up to that step."""
         by_rank = self._of_each_rank(step, known)
-        own = self._copies.total(by_rank or {})
+        own = {unit: self._copies.total(each) for unit, each in _by_unit(by_rank or {}).items()}
         if self._base is None and is_exact:
             self._base = self._resume(own, max(step - self.start.step, 1))
         base = self._saved_totals() if self._base is None else self._base
@@ -84,20 +94,19 @@ class RunningTotals:
         while self._to_say:
             yield self._to_say.pop(0)
         if self._copies.keeps_ranks_apart:
-            by_rank = {rank: as_numbers(own) for rank, own in known.items()}
-            yield from mesh_findings(self._copies.check_amounts(by_rank))
+            yield from mesh_findings(self._copies.check_amounts(_by_unit(known)))
 
     def _of_each_rank(
         self, step: int, known: Mapping[int, ExactAmounts]
-    ) -> dict[int, dict[str, float]] | None:
+    ) -> dict[int, ExactAmounts] | None:
         """None if some rank's window at that step is no longer remembered."""
-        found = {rank: as_numbers(own) for rank, own in known.items()}
+        found = dict(known)
         for rank in self._by_rank.keys() - known.keys():
             windows = self._by_rank[rank]
-            own = next((totals for at, totals in reversed(windows) if at <= step), None)
+            own = next((one.totals for one in reversed(windows) if one.step <= step), None)
             if own is None and len(windows) == self._depth:
                 return None
-            found[rank] = as_numbers(own or {})
+            found[rank] = own or {}
         return found
 
     def _saved_totals(self) -> dict[str, float]:
@@ -148,6 +157,10 @@ class RunningTotals:
             base[unit] = _scaled(amounts[unit], start, steps)
             guessed = _span(0, start)
         return guessed
+
+
+def _by_unit(by_rank: Mapping[int, ExactAmounts]) -> dict[str, dict[int, float]]:
+    return {unit: as_numbers(each) for unit, each in by_key(by_rank).items()}
 
 
 def _span(after: int, last: int) -> str:

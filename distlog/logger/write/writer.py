@@ -157,6 +157,7 @@ class Writer:
             self.watch.malformed(rank, ValueError("it is not a distlog message"))
         for some in delivery.messages:
             alike: dict[tuple[Heading, bytes], dict[int, Parcel]] = {}
+            heading = layout = None
             for rank, message in some.items():
                 try:
                     item = messages.unpack(message)
@@ -164,7 +165,11 @@ class Writer:
                     self.watch.malformed(rank, error)
                     continue
                 if isinstance(item, Parcel):
-                    alike.setdefault((item.heading, item.layout), {})[rank] = item
+                    # Comparing with the last rank's is cheaper than hashing a long layout.
+                    if item.layout != layout or item.heading != heading:
+                        heading, layout = item.heading, item.layout
+                        parcels = alike.setdefault((heading, layout), {})
+                    parcels[rank] = item
                 else:
                     self.send(item, rank)
             for (heading, _), parcels in alike.items():

@@ -18,7 +18,7 @@ from distlog.job.device import streams
 from distlog.job.device.readback import Array, host_array, readable
 
 # Past this many terms at once, extended precision takes the place of exact rounding.
-_MOST_EXACT_TERMS = 20_000
+_MOST_EXACT_TERMS = 5_000
 
 
 class Groups:

@@ -14,8 +14,8 @@ from distlog.sinks import Alert
 def row_of(timers, **system):
     reports = []
     for rank in range(max(map(len, timers.values()))):
-        own = {name: (seconds[rank], 1) for name, seconds in timers.items()}
-        report = Report(rank, 1, timed_steps=1, seconds=own.pop("step", (1.0,))[0], timers=own)
+        own = {name: seconds[rank] for name, seconds in timers.items()}
+        report = Report(rank, 1, timed_steps=1, seconds=own.pop("step", 1.0), timers=own)
         report.system = {f"system/{key}": values[rank] for key, values in system.items()}
         reports.append(report)
     return rows.finish(Heading(1), Partial(frozenset(), [], reports), Copies(9, None))

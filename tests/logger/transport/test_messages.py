@@ -39,7 +39,7 @@ def window():
     values.add_many({"int": 3, "huge": 2**70 + 1, "float": 0.5}, None, "sum")
     values.add("mean", 2.0, 3, "mean")
     values.add_distribution("d", torch.tensor([1.0, 2, 4]), None, (0.5,))
-    return Partial(frozenset([0]), values.tables(), [Report(0, timers={"x": (1.0, 2)})])
+    return Partial(frozenset([0]), values.tables(), [Report(0, timers={"x": 1.0})])
 
 
 def read_window(message):
