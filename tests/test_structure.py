@@ -113,3 +113,9 @@ def test_importing_loads_no_heavy_package():
     heavy = "tensorboard rich PIL einops imageio wandb av matplotlib apprise torch._dynamo"
     script = f"import sys, distlog; print([m for m in {heavy.split()} if m in sys.modules])"
     assert run([sys.executable, "-c", script]) == "[]\n"
+
+
+def test_no_two_classes_have_one_name():
+    trees = [ast.parse(path.read_text()) for path in Path(distlog.__file__).parent.rglob("*.py")]
+    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name in set(names) if names.count(name) > 1] == []

@@ -113,7 +113,7 @@ class Logger(MediaCalls):
         )
         self._runtime = Runtime(options, start_step)
         self._alerted: set[Hashable] = set()
-        self._handler = _Handler(self._runtime.message)
+        self._handler = _LoggingBridge(self._runtime.message)
 
     @property
     def global_step(self) -> int:
@@ -369,7 +369,7 @@ class Logger(MediaCalls):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._handler = _Handler(self._runtime.message)
+        self._handler = _LoggingBridge(self._runtime.message)
 
     def _recorder(self, *, keeps_values: bool = True) -> Recorder:
         """For each recording call, which holds the recorder's lock."""
@@ -473,7 +473,7 @@ class Logger(MediaCalls):
         return (step, f"{key}/rank{own}") if own in members else None
 
 
-class _Handler(logging.Handler):
+class _LoggingBridge(logging.Handler):
     """A bridge from the standard `logging` module."""
 
     def __init__(self, send: Callable[[str, str], None]) -> None:

@@ -149,7 +149,7 @@ def _shown(numbers: Numbers) -> str:
     return f"({', '.join(f'{n:g}' if isinstance(n, float) else 'tensor' for n in numbers[:8])})"
 
 
-class _Line(NamedTuple):
+class _Scaling(NamedTuple):
     """A level from 0 to 255 is `value * gain + offset`, for all channels or for each."""
 
     gain: Numbers
@@ -174,7 +174,7 @@ def to_levels(frames: Sequence[torch.Tensor], shown: Range) -> Iterator[torch.Te
     yield torch.stack([missing, clamped * ((far > 0) | (well_outside > _MANY))])
 
 
-def _line(shown: Range, like: torch.Tensor) -> _Line | None:
+def _line(shown: Range, like: torch.Tensor) -> _Scaling | None:
     def beside(numbers: Numbers) -> list[Any]:
         # Python numbers stay so, since making a tensor of them on the device would wait for it.
         wide = widest_float(like)
@@ -191,7 +191,7 @@ def _line(shown: Range, like: torch.Tensor) -> _Line | None:
         return None
     # Float32 would lose a narrow range that lies far from zero, and one on a device may be such.
     is_far = any(abs(n) > 1e5 if isinstance(n, float) else not shown.mean for n in offset)
-    return _Line(gain, offset, is_far)
+    return _Scaling(gain, offset, is_far)
 
 
 def _extremes_of_samples(frames: Sequence[torch.Tensor], work: torch.dtype) -> torch.Tensor:
@@ -213,7 +213,7 @@ def _scaled(
     chunk: torch.Tensor,
     place: tuple[slice, ...],
     work: torch.dtype,
-    line: _Line | None,
+    line: _Scaling | None,
     extremes: torch.Tensor | None,
 ) -> torch.Tensor:
     values = converted(chunk, work)

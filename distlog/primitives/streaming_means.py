@@ -9,7 +9,7 @@ from distlog.primitives.collectives.reduce import reduce_tables, values_of
 from distlog.primitives.collectives.rollcall import Group
 from distlog.primitives.stats.accumulator import Accumulator
 from distlog.primitives.stats.samples import By, Names, Value
-from distlog.primitives.stats.tables import Table, conflicts, from_plain, merge, to_plain
+from distlog.primitives.stats.tables import StateTable, conflicts, from_plain, merge, to_plain
 
 STATE_FORMAT = 1
 
@@ -30,7 +30,7 @@ class StreamingMeans:
     def __init__(self) -> None:
         self._start([])
 
-    def _start(self, tables: list[Table]) -> None:
+    def _start(self, tables: list[StateTable]) -> None:
         self._accumulator = Accumulator(tables, takes_meta=True, has_limits=False)
         self._earlier: tuple[Accumulator, ...] = ()  # what a phase recorded before
 
@@ -45,7 +45,7 @@ class StreamingMeans:
         means._replica = replica
         return means
 
-    def _tables(self) -> list[Table]:
+    def _tables(self) -> list[StateTable]:
         return merge([t for one in (*self._earlier, self._accumulator) for t in one.tables()])
 
     @eager

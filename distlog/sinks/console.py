@@ -13,7 +13,7 @@ from distlog.job.naming import name_ranks
 from distlog.job.notice import emit
 from distlog.job.threads import start_thread
 from distlog.run.records import Alert, Message, Record, Row, RunInfo, Table, Text
-from distlog.sinks.ending import ENDINGS, Ending, summary
+from distlog.sinks.ending import ENDINGS, EndingAlerts, summary
 from distlog.sinks.formatting import cell, clock, number, one_line, printable
 from distlog.sinks.selection import Reading, reading
 
@@ -55,7 +55,7 @@ class Console:
     def open(self, info: RunInfo) -> None:
         self._info = info
         self._opened = time.monotonic()
-        self._ending = Ending()
+        self._ending = EndingAlerts()
         self._display = _display_for(self._stream, info)
         # The latest row for each set of keys that has not been shown, the oldest first.
         self._waiting: dict[tuple[str, ...], Row] = {}

@@ -6,7 +6,7 @@ from distlog.run.records import Alert, Record, Row
 ENDINGS = {"lost": "lost a rank", "crash": "crashed", "signal": "was stopped"}
 
 
-class Ending:
+class EndingAlerts:
     """Keeps the alerts that would explain the job's end, if it came now."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ from distlog.run.codec import strict
 from distlog.run.config import flatten
 from distlog.run.records import Alert, Config, Histogram, Media, Record, Row, RunInfo, Table, Text
 from distlog.sinks.background import Requests, mute_on_own_threads
-from distlog.sinks.ending import Ending
+from distlog.sinks.ending import EndingAlerts
 from distlog.sinks.formatting import utf8
 from distlog.sinks.revisions import Ordinals, SettledRows
 
@@ -72,7 +72,7 @@ class Mlflow:
         self._patience = info.timeout * 0.8  # so that a failure is known before the Logger gives up
         self._tracking = Requests("mlflow", _may_pass)
         self._artifacts = Requests("mlflow artifacts", _may_pass)
-        self._ending = Ending()
+        self._ending = EndingAlerts()
         self._rows = SettledRows()
         self._ordinals = Ordinals()
         self._metrics: list[_Metric] = []

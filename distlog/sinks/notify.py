@@ -14,7 +14,7 @@ from distlog.run import secrets
 from distlog.run.keys import is_watch_detail
 from distlog.run.records import Alert, Message, Record, Row, RunInfo
 from distlog.sinks.background import mute_on_own_threads
-from distlog.sinks.ending import ENDINGS, Ending
+from distlog.sinks.ending import ENDINGS, EndingAlerts
 from distlog.sinks.formatting import number, printable
 from distlog.sinks.selection import overview, own_keys
 
@@ -56,7 +56,7 @@ class Notify:
         self._limit = RateLimit(3, 600, time.monotonic)
         self._streaks: dict[str, tuple[int, int]] = {}  # non-finite rows, and the last one's step
         self._latest: dict[str, Row] = {}  # for each key, its row at the highest step
-        self._ending = Ending()
+        self._ending = EndingAlerts()
         self._is_failing = False
         # Apprise logs its URLs and requests, and the root logger may lead to a file.
         mute_on_own_threads("apprise")

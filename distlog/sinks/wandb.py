@@ -25,7 +25,7 @@ from distlog.run.keys import TOTALS
 from distlog.run.media_files import safe_name
 from distlog.run.reading.run import read
 from distlog.run.records import Alert, Config, Histogram, Media, Record, Row, RunInfo, Table, Text
-from distlog.sinks.ending import ENDINGS, Ending
+from distlog.sinks.ending import ENDINGS, EndingAlerts
 from distlog.sinks.revisions import SettledRows
 
 # W&B drops whatever arrives below its own step, so charts use this key as their axis.
@@ -61,7 +61,7 @@ class Wandb:
         self._wandb: Any = wandb
         self._run: Any = self._wandb.run
         self._is_adopted = self._run is not None
-        self._ending = Ending()
+        self._ending = EndingAlerts()
         self._use = _Use(info.timeout)
         self._rows = SettledRows()
         self._items = WithTotals(info, self._log)

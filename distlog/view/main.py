@@ -12,7 +12,7 @@ from distlog.sinks.formatting import one_line
 from distlog.view.demo import demo
 from distlog.view.export import export
 from distlog.view.report.command import report
-from distlog.view.show import Options, show
+from distlog.view.show import ShowOptions, show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.command == "show":
             show(
                 given.runs,
-                Options(given.keys, given.group_by, given.sort, given.json, given.follow),
+                ShowOptions(given.keys, given.group_by, given.sort, given.json, given.follow),
             )
         elif given.command == "report":
             choices = {"follow": given.follow, "group_by": given.group_by, "keys": given.keys}

@@ -194,7 +194,7 @@ def suggestion(given: str, known: Iterable[str]) -> str:
     return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
-class Spread(NamedTuple):
+class SeedSummary(NamedTuple):
     """Of the last whole values of some runs. `runs` counts those that have a finite one."""
 
     mean: float
@@ -204,7 +204,7 @@ class Spread(NamedTuple):
     runs: int
 
 
-def spread_of(group: Sequence[Findings], key: str) -> Spread | None:
+def spread_of(group: Sequence[Findings], key: str) -> SeedSummary | None:
     results = (result(found.history, key) for found in group)
     finals = [one.final for one in results if one and one.final is not None]
     values = [value for value in finals if math.isfinite(value)]
@@ -212,10 +212,10 @@ def spread_of(group: Sequence[Findings], key: str) -> Spread | None:
         return None
     # Of halves, so that the widest spread does not overflow.
     std = 2 * statistics.stdev(value / 2 for value in values) if len(values) > 1 else None
-    return Spread(statistics.mean(values), std, min(values), max(values), len(values))
+    return SeedSummary(statistics.mean(values), std, min(values), max(values), len(values))
 
 
-def spread_cells(spread: Spread | None, runs: int) -> tuple[str, str, str]:
+def spread_cells(spread: SeedSummary | None, runs: int) -> tuple[str, str, str]:
     """The mean with its spread, the lowest and the highest, for a group of so many `runs`."""
     if spread is None:
         return "-", "-", "-"

@@ -17,12 +17,12 @@ from distlog.view import several
 from distlog.view.findings import Findings
 from distlog.view.headline import better, flat_config, main_keys, matching, result
 from distlog.view.summary import LACKS_RANKS, MAIN_KEYS, cells, media_of, summary
-from distlog.view.text import Part, fitted, joined, screen_width, table, width_of
+from distlog.view.text import Paragraph, fitted, joined, screen_width, table, width_of
 
 _CLEAR = "\x1b[H\x1b[J"
 
 
-class Options(NamedTuple):
+class ShowOptions(NamedTuple):
     keys: Sequence[str] = ()
     group_by: Sequence[str] = ()
     sort: str | None = None
@@ -30,7 +30,7 @@ class Options(NamedTuple):
     follows: bool = False
 
 
-def show(paths: Sequence[Path], options: Options) -> None:
+def show(paths: Sequence[Path], options: ShowOptions) -> None:
     redraws = options.follows and sys.stdout.isatty() and not options.is_json
     snapshots = several.follow(paths) if options.follows else [several.read_all(paths)]
     for count, runs in enumerate(snapshots):
@@ -44,7 +44,7 @@ def show(paths: Sequence[Path], options: Options) -> None:
         print(text, flush=True)
 
 
-class _Block(NamedTuple):
+class _ColumnGroup(NamedTuple):
     """Columns that stay side by side. Each begins with two lines of heading."""
 
     columns: list[list[str]]
@@ -54,7 +54,7 @@ class _Block(NamedTuple):
 class _Sweep:
     """The runs as entries of a table. An entry is one run, or with `--group-by` several."""
 
-    def __init__(self, runs: Mapping[str, Run], options: Options) -> None:
+    def __init__(self, runs: Mapping[str, Run], options: ShowOptions) -> None:
         self._options = options
         self._found = {name: Findings(run) for name, run in runs.items()}
         self._configs = {name: flat_config(run.config) for name, run in runs.items()}
@@ -66,15 +66,15 @@ class _Sweep:
         if options.sort:
             self._sort(options.sort)
 
-    def as_text(self, *, is_brief: bool) -> list[Part]:
+    def as_text(self, *, is_brief: bool) -> list[Paragraph]:
         if len(self._found) == 1 and not self._options.group_by:
             [found] = self._found.values()
             return summary(found, self._options.keys, is_brief=is_brief)
         names = several.short_names([one_line(name) for name in self._entries], 48)
         title = "group" if self._options.group_by else "run"
-        pages = _pages(_Block([["", title, *names]]), list(self._blocks()))
-        parts = [Part(page, urgency=2 if page is pages[0] else 0) for page in pages]
-        return [*parts, Part([one_line(note) for note in self._notes()], urgency=1)]
+        pages = _pages(_ColumnGroup([["", title, *names]]), list(self._blocks()))
+        parts = [Paragraph(page, urgency=2 if page is pages[0] else 0) for page in pages]
+        return [*parts, Paragraph([one_line(note) for note in self._notes()], urgency=1)]
 
     def as_json(self) -> dict[str, Any]:
         names = [name for members in self._entries.values() for name in members]
@@ -93,7 +93,7 @@ class _Sweep:
     def _group(self, entry: str) -> list[Findings]:
         return [self._found[name] for name in self._entries[entry]]
 
-    def _spread(self, entry: str, key: str) -> several.Spread | None:
+    def _spread(self, entry: str, key: str) -> several.SeedSummary | None:
         return several.spread_of(self._group(entry), key)
 
     def _best(self, key: str) -> str | None:
@@ -125,17 +125,17 @@ class _Sweep:
         ordered = sorted(order, key=order.__getitem__, reverse=is_reversed)
         self._entries = {entry: self._entries[entry] for entry in [*ordered, *self._entries]}
 
-    def _blocks(self) -> Iterator[_Block]:
+    def _blocks(self) -> Iterator[_ColumnGroup]:
         groups = [self._group(entry) for entry in self._entries]
         is_grouped = bool(self._options.group_by)
         statuses = [_statuses(group) if is_grouped else _status(group[0]) for group in groups]
-        yield _Block([["", "runs" if is_grouped else "status", *statuses]])
-        yield _Block([["", "steps", *map(_steps, groups)]], is_numeric=True)
+        yield _ColumnGroup([["", "runs" if is_grouped else "status", *statuses]])
+        yield _ColumnGroup([["", "steps", *map(_steps, groups)]], is_numeric=True)
         configs = [self._configs[members[0]] for members in self._entries.values()]
         for name in [] if is_grouped else several.differing(configs):
             title = f"config.{name}" if name in ("run", "status", "steps") else name
             values = several.short_names([one_line(config.get(name, "-")) for config in configs])
-            yield _Block([["", one_line(title), *values]])
+            yield _ColumnGroup([["", one_line(title), *values]])
         for key in self._keys:
             lines = [(one_line(key), "", ""), ("last", "lowest", "highest")]
             if is_grouped:
@@ -147,7 +147,9 @@ class _Sweep:
                 else:
                     first, *ends = cells(result(group[0].history, key))
                 lines.append(("*" * (entry == best) + first, ends[0], ends[1]))
-            yield _Block([list(column) for column in zip(*lines, strict=True)], is_numeric=True)
+            yield _ColumnGroup(
+                [list(column) for column in zip(*lines, strict=True)], is_numeric=True
+            )
 
     def _notes(self) -> Iterator[str]:
         if self._options.keys and not self._keys:
@@ -199,10 +201,10 @@ def _steps(group: Sequence[Findings]) -> str:
     return " to ".join(f"{step:,}" for step in sorted({min(steps), max(steps)}))
 
 
-def _pages(names: _Block, blocks: Sequence[_Block]) -> list[list[str]]:
+def _pages(names: _ColumnGroup, blocks: Sequence[_ColumnGroup]) -> list[list[str]]:
     """Blocks that do not fit on the screen continue below, beside the names again."""
 
-    def lines_of(page: list[_Block]) -> list[tuple[str, ...]]:
+    def lines_of(page: list[_ColumnGroup]) -> list[tuple[str, ...]]:
         return list(zip(*(column for block in page for column in block.columns), strict=True))
 
     pages = [[names]]

@@ -14,7 +14,7 @@ from distlog.sinks.formatting import clock, number, one_line, printable, seconds
 from distlog.view.findings import Findings
 from distlog.view.headline import Result, flat_config, main_keys, matching, result
 from distlog.view.several import shortened
-from distlog.view.text import Part, screen_width, sparkline, table, width_of
+from distlog.view.text import Paragraph, screen_width, sparkline, table, width_of
 
 LACKS_RANKS = "~ from a row that lacks ranks"
 MAIN_KEYS = 3
@@ -26,7 +26,7 @@ _MOST_DETAIL_LINES = 40
 _MOST_CONFIG_LINES = 12
 
 
-def summary(found: Findings, patterns: Sequence[str], *, is_brief: bool = False) -> list[Part]:
+def summary(found: Findings, patterns: Sequence[str], *, is_brief: bool = False) -> list[Paragraph]:
     """With no `patterns`, every key is shown. `is_brief` keeps a line of the last alerts."""
     history = found.history
     wanted = set(matching(found.run.keys, patterns or ["*"]))
@@ -44,16 +44,16 @@ def summary(found: Findings, patterns: Sequence[str], *, is_brief: bool = False)
     if found.run.keys and not (values or times or media):
         values = [f"no key matches {one_line(' or '.join(patterns))}"]
     return [
-        Part(list(_heading(found)), urgency=9),
-        Part(list(_findings(found)), urgency=8),
-        Part(_config(found), urgency=1),
-        Part(values, urgency=7),
-        Part(times, urgency=5),
-        Part(media),
-        Part(_best_steps(history, patterns), urgency=3),
-        Part(_time_spent(found), urgency=4),
-        Part([] if found.run.status == "waiting" else list(_attempts(found)), urgency=2),
-        Part(list(_alerts(found, is_brief)), urgency=6),
+        Paragraph(list(_heading(found)), urgency=9),
+        Paragraph(list(_findings(found)), urgency=8),
+        Paragraph(_config(found), urgency=1),
+        Paragraph(values, urgency=7),
+        Paragraph(times, urgency=5),
+        Paragraph(media),
+        Paragraph(_best_steps(history, patterns), urgency=3),
+        Paragraph(_time_spent(found), urgency=4),
+        Paragraph([] if found.run.status == "waiting" else list(_attempts(found)), urgency=2),
+        Paragraph(list(_alerts(found, is_brief)), urgency=6),
     ]
 
 

@@ -20,7 +20,7 @@ _ENDLESS = 10**6  # the width of a pipe or a file
 _FIRST_HELPING = 8  # lines for each part of a screen, before any part gets more
 
 
-class Part(NamedTuple):
+class Paragraph(NamedTuple):
     """A paragraph. On a screen that is too short, those with a low `urgency` are cut first."""
 
     lines: list[str]
@@ -69,11 +69,11 @@ def sparkline(values: Floats) -> str:
     return "".join(glyphs[round((m - low) / span * 7)] if math.isfinite(m) else "!" for m in means)
 
 
-def joined(parts: Sequence[Part]) -> str:
+def joined(parts: Sequence[Paragraph]) -> str:
     return "\n\n".join("\n".join(part.lines) for part in parts if part.lines)
 
 
-def fitted(parts: Sequence[Part], columns: int, rows: int) -> str:
+def fitted(parts: Sequence[Paragraph], columns: int, rows: int) -> str:
     """As much as the screen holds without scrolling, with a line left for the cursor."""
     by_urgency = sorted(range(len(parts)), key=lambda place: -parts[place].urgency)
     taken = [0] * len(parts)
@@ -91,7 +91,7 @@ def fitted(parts: Sequence[Part], columns: int, rows: int) -> str:
         lines = part.lines[:count]
         if 0 < count < len(part.lines):
             lines[-1] = f"... {len(part.lines) - count + 1:,} more lines"
-        shown.append(Part([_cropped(line, columns) for line in lines]))
+        shown.append(Paragraph([_cropped(line, columns) for line in lines]))
     return joined(shown)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from distlog.sinks import Alert, Row
-from distlog.sinks.ending import Ending
+from distlog.sinks.ending import EndingAlerts
 from distlog.sinks.revisions import MISSING_KEY, SettledRows
 
 
@@ -30,7 +30,7 @@ SIGINT = alert("signal", 0, signal="SIGINT")
     ],
 )
 def test_the_cause_of_an_ending(records, kind):
-    ending = Ending()
+    ending = EndingAlerts()
     for record in records:
         ending.note(record)
     assert (ending.cause and ending.cause.kind) == kind

@@ -21,7 +21,7 @@ _AT_ONCE = 64
 _MOST_SLOTS = 4096
 
 
-class _Block:
+class _PinnedBlock:
     """Pinned bytes. They are never freed, since that would be a device call."""
 
     def __init__(self, stream: Stream, size: int) -> None:
@@ -47,25 +47,25 @@ class Channel:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self.spare: dict[int, list[_Block]] = {}
+        self.spare: dict[int, list[_PinnedBlock]] = {}
         self._lock = threading.RLock()  # fences must enter the stream in the order of their numbers
         self._issued = 0
-        self._table = _Block(stream, 4 * _LAP)
+        self._table = _PinnedBlock(stream, 4 * _LAP)
         self._table.array.view(np.int32)[:] = np.arange(_LAP)
         table, _ = self._table.slot(torch.int32, 0, 4 * _LAP)
         with torch.inference_mode(False):
             self._numbers = stream.upload(table)
         self._next: tuple[int, tuple[torch.Tensor, ...]] = -1, ()  # views, cheaper made together
-        cell = _Block(stream, 4)
+        cell = _PinnedBlock(stream, 4)
         self._cell, _ = cell.slot(torch.int32, 0, 4)  # each fence copies its number here
         self._latest = cell.array.view(np.int32)
 
-    def block(self, least: int) -> _Block:
+    def block(self, least: int) -> _PinnedBlock:
         size = max(_SMALLEST_BLOCK, 1 << (least - 1).bit_length())
         try:
             return self.spare.setdefault(size, []).pop()
         except IndexError:
-            return _Block(self.stream, size)
+            return _PinnedBlock(self.stream, size)
 
     def fence(self) -> int:
         with self._lock, self.stream.entered():
@@ -89,7 +89,7 @@ _channels: dict[Stream, Channel] = {}
 class _Loan:
     """A block, until the last array that views it has gone."""
 
-    def __init__(self, channel: Channel, block: _Block) -> None:
+    def __init__(self, channel: Channel, block: _PinnedBlock) -> None:
         self._borrowed = channel, block
         self.__array_interface__ = block.array.__array_interface__
 
@@ -105,7 +105,7 @@ class Readback:
     def __init__(self) -> None:
         self.channels: frozenset[Channel] = frozenset()  # that copies went to; the owner empties it
         # For each stream, the block that is being filled, its bytes, and how many are used.
-        self._filling: dict[Stream, tuple[Channel, _Block, Array, int]] = {}
+        self._filling: dict[Stream, tuple[Channel, _PinnedBlock, Array, int]] = {}
 
     def copy(self, tensor: torch.Tensor, stream: Stream) -> Array:
         """The tensor's elements, flat. They are garbage until a later fence has passed."""

@@ -51,7 +51,7 @@ class SignalWatch:
         """`close_all` gets the signal and the seconds that it has. The other gets a line's name."""
         self._close_all = close_all
         self._on_unanswered_interrupt = on_unanswered_interrupt
-        self._handler = _Handler(self._on_signal, self._on_install)
+        self._handler = _SignalHandler(self._on_signal, self._on_install)
         self._pythons_own: int | None = None  # the native handler behind every one in Python
         self._users: set[object] = set()
         self._pipes: _Pipes | None = None  # while armed
@@ -210,7 +210,7 @@ class SignalWatch:
             _die_of(number)
 
 
-class _Handler:
+class _SignalHandler:
     """Stands in for the default action, and knows when it is installed."""
 
     def __init__(self, on_signal: Callable[[int], None], on_install: Callable[[], None]) -> None:

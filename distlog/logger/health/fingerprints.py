@@ -33,7 +33,7 @@ _MOST_WAITING = 1_000  # calls
 _Part: TypeAlias = bytes | Array | torch.Tensor
 
 
-class Holders(msgspec.Struct, frozen=True, array_like=True):
+class Sharing(msgspec.Struct, frozen=True, array_like=True):
     """What decides which ranks hold a copy of a value."""
 
     first: int | None = None  # for a DTensor, the lowest rank of its mesh that holds this shard
@@ -44,7 +44,7 @@ class Holders(msgspec.Struct, frozen=True, array_like=True):
 class Section(msgspec.Struct, frozen=True, array_like=True):
     """The values of one call that the same ranks hold."""
 
-    holders: Holders
+    holders: Sharing
     packed_names: bytes  # the writer unpacks them only when fingerprints differ
     digests: bytes  # eight for each name
 
@@ -74,7 +74,7 @@ class FingerprintsOnTheirWay:
     """Makes no device call, so any thread may use it."""
 
     def __init__(
-        self, heading: Fingerprints, values: dict[Holders, list[_Value]], fence: Fence
+        self, heading: Fingerprints, values: dict[Sharing, list[_Value]], fence: Fence
     ) -> None:
         self._heading = heading
         self._values = values
@@ -130,12 +130,12 @@ class Fingerprinter:
         self._calls = Counter({step: heading.call + 1})
         return FingerprintsOnTheirWay(heading, values, readback.fence())
 
-    def _values(self, what: object) -> dict[Holders, list[_Value]]:
+    def _values(self, what: object) -> dict[Sharing, list[_Value]]:
         """Views of the values that another rank may hold too. Nothing is copied or read."""
-        values: dict[Holders, list[_Value]] = defaultdict(list)
-        placed: dict[object, Holders | None] = {}
+        values: dict[Sharing, list[_Value]] = defaultdict(list)
+        placed: dict[object, Sharing | None] = {}
         for name, value in _leaves(what):
-            holders: Holders | None = Holders()
+            holders: Sharing | None = Sharing()
             if is_dtensor(value):
                 layout = id(value.device_mesh), value.placements
                 if layout not in placed:
@@ -145,14 +145,14 @@ class Fingerprinter:
             if holders is None or self._world_size == 1:
                 continue
             if isinstance(value, torch.Tensor):
-                holders = Holders(holders.first, holders.shard, streams.of(value) is None)
+                holders = Sharing(holders.first, holders.shard, streams.of(value) is None)
                 parts = list(_tensor_parts(value, f"check_replicas: {name!r}"))
             else:
                 parts = [_constant_bytes(value)]
             values[holders].append(_Value(name, parts))
         return values
 
-    def _holders_of(self, tensor: Any) -> Holders | None:
+    def _holders_of(self, tensor: Any) -> Sharing | None:
         """None if no other rank can have a copy, as under plain FSDP2."""
         mesh = tensor.device_mesh
         coordinates = mesh.get_coordinate()
@@ -165,7 +165,7 @@ class Fingerprinter:
         has_copies_outside = self._place is not None and mesh.size() < self._world_size
         if len(copies) == 1 and not has_copies_outside:
             return None
-        return Holders(min(copies), tuple(coordinates[dim] for dim in split))
+        return Sharing(min(copies), tuple(coordinates[dim] for dim in split))
 
 
 def _leaves(what: object) -> list[tuple[str, Any]]:

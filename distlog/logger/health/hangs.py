@@ -15,7 +15,7 @@ _LONGEST_SIZES = 60
 _UNEVEN = (":all_to_all", ":alltoall", ":scatter", ":sparse", ":coalesced", ":send", ":recv")
 
 
-class _Series(NamedTuple):
+class _Lineage(NamedTuple):
     """Collectives that share one count. Sibling groups can have one name, so ranks count too."""
 
     group: str
@@ -24,7 +24,7 @@ class _Series(NamedTuple):
     is_p2p: bool
 
 
-class _Finding(NamedTuple):
+class _Blame(NamedTuple):
     causes: list[int]  # ranks that hold the collective up, and wait for nothing else
     suspects: list[int]  # ranks that wait in another group, or left no record
     lines: list[str]
@@ -38,10 +38,10 @@ def explain_hang(
     `recent` has an entry for each rank that answered, and `silent` has the others. A rank that is
     itself waiting in another group is blamed only if no rank is a plainer cause.
     """
-    by_series: dict[_Series, dict[int, list[Collective]]] = defaultdict(lambda: defaultdict(list))
+    by_series: dict[_Lineage, dict[int, list[Collective]]] = defaultdict(lambda: defaultdict(list))
     for rank, collectives in sorted(recent.items()):
         for one in collectives:
-            series = _Series(one.group, one.ranks, one.name.partition(":")[0], one.is_p2p)
+            series = _Lineage(one.group, one.ranks, one.name.partition(":")[0], one.is_p2p)
             by_series[series][rank].append(one)
     silent = set(silent)
     findings = [
@@ -58,11 +58,11 @@ def explain_hang(
 
 
 def _explain(
-    series: _Series,
+    series: _Lineage,
     records: Mapping[int, Sequence[Collective]],
     recent: Mapping[int, Sequence[Collective]],
     silent: Collection[int],
-) -> _Finding:
+) -> _Blame:
     """What each member of a group is doing about the group's first pending collective."""
     pending = (one for some in records.values() for one in some if one.pending)
     first = min(pending, key=lambda one: one.sequence)
@@ -106,16 +106,16 @@ def _explain(
     if series.ranks and len(waiting) == len(members):
         lines.append("  every rank of the group has called it")
     blocked = [rank for ranks in elsewhere.values() for rank in ranks]
-    return _Finding(absent + unheard + odd, blocked + unrecorded, lines)
+    return _Blame(absent + unheard + odd, blocked + unrecorded, lines)
 
 
-def _explain_transfers(records: Mapping[int, Sequence[Collective]]) -> _Finding:
+def _explain_transfers(records: Mapping[int, Sequence[Collective]]) -> _Blame:
     """Sends and receives involve two ranks only, so the rest of the group is not to blame."""
     calls: dict[str, list[int]] = defaultdict(list)
     for rank, own in records.items():
         if call := next((one for one in own if one.pending), None):
             calls[f"{call.name} of {_name_group(call)}"].append(rank)
-    return _Finding([], [], ["sends or receives are pending", *_list("on {ranks}: {what}", calls)])
+    return _Blame([], [], ["sends or receives are pending", *_list("on {ranks}: {what}", calls)])
 
 
 def _list(template: str, ranks_by_call: Mapping[str, list[int]]) -> list[str]:

@@ -19,7 +19,7 @@ _MOST_SPIKES = 10  # in one row
 _MOST_WATCHED_KEYS = 100_000
 
 
-class _Origin(NamedTuple):
+class _FirstNan(NamedTuple):
     """The earliest step of a NaN and its ranks: DDP spreads it to all the others within a step."""
 
     step: int
@@ -40,7 +40,7 @@ class NonFiniteWatch:
             self._broken -= (row.own_keys | row.histograms.keys()) - found.keys()
         if not found:
             return
-        begun: dict[_Origin, list[str]] = {}  # keys that break together share an alert
+        begun: dict[_FirstNan, list[str]] = {}  # keys that break together share an alert
         for key in found:
             last = self._last_broken.get(key, -1)
             self._last_broken[key] = max(last, row.heading.step)
@@ -68,7 +68,7 @@ class NonFiniteWatch:
             yield Finding("non_finite", message, ranks, step, key=begun[origin][0])
 
 
-def _origin(row: DraftRow, key: str) -> _Origin:
+def _origin(row: DraftRow, key: str) -> _FirstNan:
     broken = [report for report in row.reports if key in report.broken]
     began = {
         report.rank: watched.broken_at
@@ -78,10 +78,10 @@ def _origin(row: DraftRow, key: str) -> _Origin:
     if began:
         first = min(began.values())
         ranks = sorted(rank for rank, step in began.items() if step == first)
-        return _Origin(first, tuple(ranks), is_exact=True)
+        return _FirstNan(first, tuple(ranks), is_exact=True)
     # With no broken rank, the sum of finite values overflowed.
     ranks = sorted([report.rank for report in broken] or row.senders)
-    return _Origin(row.heading.step, tuple(ranks), is_exact=False)
+    return _FirstNan(row.heading.step, tuple(ranks), is_exact=False)
 
 
 class SpikeWatch:

@@ -188,7 +188,7 @@ def _furthest_fall(stretches: Sequence[_Stretch]) -> float:
 
 
 @dataclass(slots=True)
-class _Episode:
+class _OpenSpike:
     spike: Spike
     limit: float  # the rise that began it
     top: float  # the furthest rise so far
@@ -207,7 +207,7 @@ class SpikeDetector:
     def __init__(self) -> None:
         self._past = _Past()
         self._block = _Block()
-        self._episode: _Episode | None = None
+        self._episode: _OpenSpike | None = None
         self._last_highest: float | None = None
         self._last_low_step = 0  # where the mean was last near its lowest
 
@@ -254,11 +254,11 @@ class SpikeDetector:
         return None
 
     def _begin(self, spike: Spike, limit: float) -> Spike:
-        self._episode = _Episode(spike, limit, top=spike.value - spike.usual)
+        self._episode = _OpenSpike(spike, limit, top=spike.value - spike.usual)
         self._block = _Block()
         return spike
 
-    def _follow(self, episode: _Episode, window: Window) -> None:
+    def _follow(self, episode: _OpenSpike, window: Window) -> None:
         """Nothing is learnt from an episode, so that it cannot hide the next one."""
         rise = episode.rise(window)
         is_calm = rise <= episode.limit / 2

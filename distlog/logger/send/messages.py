@@ -56,11 +56,11 @@ class Parcel(msgspec.Struct, array_like=True, tag=True, gc=False):
     lone: dict[str, tuple[int, bool]]
 
 
-class _Media(msgspec.Struct, array_like=True, tag=True):
+class _MediaFiles(msgspec.Struct, array_like=True, tag=True):
     files: Files
 
 
-class _Event(msgspec.Struct, array_like=True, tag=True):
+class _EventLine(msgspec.Struct, array_like=True, tag=True):
     line: bytes  # as in events.jsonl, since a user's text need not be valid UTF-8
 
 
@@ -68,17 +68,17 @@ Item: TypeAlias = (
     Hello | Start | Ask | Answer | Whereabouts | Fingerprints | Files | Config | codec.Event
 )
 _decode = msgspec.msgpack.Decoder(
-    Parcel | Hello | Start | Ask | Answer | Whereabouts | Fingerprints | _Media | _Event
+    Parcel | Hello | Start | Ask | Answer | Whereabouts | Fingerprints | _MediaFiles | _EventLine
 ).decode
 
 
 def pack(item: Item) -> bytes:
     assert not isinstance(item, Config)  # only the writer's counts
     if isinstance(item, Files):
-        return msgspec.msgpack.encode(_Media(item))
+        return msgspec.msgpack.encode(_MediaFiles(item))
     if isinstance(item, msgspec.Struct):
         return msgspec.msgpack.encode(item)
-    return msgspec.msgpack.encode(_Event(codec.line(codec.event_fields(item))))
+    return msgspec.msgpack.encode(_EventLine(codec.line(codec.event_fields(item))))
 
 
 def pack_partial(heading: Heading, partial: Partial) -> bytes:
@@ -90,10 +90,10 @@ def pack_partial(heading: Heading, partial: Partial) -> bytes:
 
 def unpack(message: bytes) -> Item | Parcel:
     """Raises one of `MALFORMED` for anything that could not have been packed."""
-    item: Item | Parcel | _Media | _Event = _decode(message)
-    if isinstance(item, _Event):
+    item: Item | Parcel | _MediaFiles | _EventLine = _decode(message)
+    if isinstance(item, _EventLine):
         return codec.parse_event(codec.parse_line(item.line))
-    if isinstance(item, _Media):
+    if isinstance(item, _MediaFiles):
         kind, files, _ = item.files.encoded
         if kind not in codec.MEDIA_KINDS or not files or not _SUFFIXES.issuperset(files):
             raise ValueError("an unknown type of file")

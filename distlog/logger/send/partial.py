@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias, TypeVar
 import msgspec
 
 from distlog.primitives.stats import tables
-from distlog.primitives.stats.tables import Table
+from distlog.primitives.stats.tables import StateTable
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -129,7 +129,7 @@ class Report(msgspec.Struct, array_like=True, gc=False):
 
 class Partial(msgspec.Struct):
     senders: frozenset[int]
-    tables: list[Table]
+    tables: list[StateTable]
     reports: list[Report] = []
     # The keys that a window has from one count only: that count, and whether its last step began
     # there. Such a key may belong at its count, and not in the window's row.

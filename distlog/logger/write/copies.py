@@ -9,7 +9,7 @@ import numpy as np
 from distlog.job.mesh import Place
 from distlog.job.naming import name_ranks
 from distlog.primitives.stats import tables
-from distlog.primitives.stats.tables import Table
+from distlog.primitives.stats.tables import StateTable
 
 AmountsByUnit: TypeAlias = Mapping[str, Mapping[int, float]]  # and then by rank
 Visible: TypeAlias = tuple[str, int]  # a model-parallel dimension, and the first rank along it
@@ -59,7 +59,7 @@ class Copies:
         )
         return Doubt(message, ranks)
 
-    def merge(self, parts: list[Table]) -> tuple[list[Table], Doubt | None]:
+    def merge(self, parts: list[StateTable]) -> tuple[list[StateTable], Doubt | None]:
         """A row's tables, with each replica's samples once."""
         if self.exist:
             merged, differing = tables.count_once(parts, self._replica_of)
@@ -114,7 +114,7 @@ class Copies:
         return Doubt(message, sorted(ranks))
 
 
-def _counts(merged: list[Table]) -> dict[str, float]:
+def _counts(merged: list[StateTable]) -> dict[str, float]:
     """Each sum, and the number of samples in each distribution."""
     counts: dict[str, float] = {}
     for table in merged:

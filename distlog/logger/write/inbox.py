@@ -32,7 +32,7 @@ class Delivery(NamedTuple):
     size: int
 
 
-class _Stream:
+class _Reception:
     """What has been read of one rank's frames."""
 
     __slots__ = ("confirmed", "displaced", "keys", "nonce", "pieces", "rank", "received", "serial")
@@ -89,7 +89,7 @@ class Inbox:
         self.interval = mailbox.poll_interval(len(ranks))
         self.link = Link(ranks[0], len(ranks), connections, self._exchange, clock)
         self._own_rank = ranks[0]
-        self._senders = [_Stream(rank) for rank in ranks[1:]]
+        self._senders = [_Reception(rank) for rank in ranks[1:]]
         self._everyone = len(self._senders)
         self._welcome = welcome
         self._clock = clock
@@ -181,7 +181,7 @@ class Inbox:
         for sender in self._senders:
             sender.serial = b""
 
-    def _read_boxes(self, store: Store, senders: list[_Stream]) -> Delivery:
+    def _read_boxes(self, store: Store, senders: list[_Reception]) -> Delivery:
         rounds: dict[int, dict[int, bytes]] = defaultdict(dict)
         boxes, malformed, to_confirm, newcomers, size = {}, [], [], [], 0
         for sender, data in zip(
@@ -214,7 +214,7 @@ class Inbox:
             ring(store, newcomers)
         return delivery
 
-    def _confirm(self, store: Store, senders: list[tuple[_Stream, bool]]) -> None:
+    def _confirm(self, store: Store, senders: list[tuple[_Reception, bool]]) -> None:
         if senders:
             receipts = [mailbox.pack_receipt(s.nonce, s.confirmed, final) for s, final in senders]
             store.multi_set([sender.keys[1] for sender, _ in senders], receipts)

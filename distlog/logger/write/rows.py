@@ -10,7 +10,7 @@ from distlog.logger.write.copies import Copies, Doubt
 from distlog.primitives.collectives.rollcall import contrast
 from distlog.primitives.stats import tables
 from distlog.primitives.stats.sketch import Bins
-from distlog.primitives.stats.tables import Table
+from distlog.primitives.stats.tables import StateTable
 
 
 class Finding(NamedTuple):
@@ -35,7 +35,7 @@ class DraftRow:
     missing: frozenset[int]
     senders: frozenset[int]
     reports: list[Report]
-    tables: list[Table]  # merged
+    tables: list[StateTable]  # merged
     values: dict[str, float]
     own_keys: frozenset[str]  # the caller's, which win over automatic ones
     histograms: dict[str, Bins]
@@ -80,7 +80,7 @@ def finish(
     )
 
 
-def _checked(parts: list[Table], copies: Copies) -> tuple[list[Table], list[Finding]]:
+def _checked(parts: list[StateTable], copies: Copies) -> tuple[list[StateTable], list[Finding]]:
     merged, doubt = copies.merge(parts)
     mistakes = mesh_findings(doubt)
     if conflicts := tables.conflicts(merged):

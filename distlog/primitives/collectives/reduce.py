@@ -17,7 +17,7 @@ from distlog.primitives.stats import tables
 from distlog.primitives.stats.accumulator import Accumulator
 from distlog.primitives.stats.kinds import add_up
 from distlog.primitives.stats.samples import By, Names, Value
-from distlog.primitives.stats.tables import Table, from_plain, to_plain
+from distlog.primitives.stats.tables import StateTable, from_plain, to_plain
 
 _LONE_KEY = "value"
 
@@ -135,13 +135,13 @@ def spread(
     return spreads if isinstance(values, Mapping) else spreads[_LONE_KEY]
 
 
-def values_of(merged: list[Table]) -> dict[str, float]:
+def values_of(merged: list[StateTable]) -> dict[str, float]:
     return _warned(*_results(merged))
 
 
 def reduce_tables(
     call: str,
-    own: Callable[[], list[Table]],
+    own: Callable[[], list[StateTable]],
     replica: tuple[int, ...] | None,
     group: Group,
     timeout: float | None,
@@ -160,7 +160,7 @@ def reduce_tables(
     return _warned(*agree(call, lambda: [replica, to_plain(own())], decide, group, timeout))
 
 
-def _results(merged: list[Table]) -> tuple[dict[str, float], list[str]]:
+def _results(merged: list[StateTable]) -> tuple[dict[str, float], list[str]]:
     """The caller's keys, and a warning for each key that lost samples."""
     values = tables.finish(merged).values
     own = {key: value for key, value in values.items() if key[0] != "_"}

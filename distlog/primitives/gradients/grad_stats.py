@@ -24,7 +24,7 @@ _NAMES = ("min", "max", "mean", "std", "median")
 _KEYS = ("grad_norm/total", *(f"grad_{of}/{name}" for of in ("norm", "ratio") for name in _NAMES))
 
 
-class _Columns(NamedTuple):
+class _NormTable(NamedTuple):
     """A column for each parameter that has a gradient."""
 
     table: torch.Tensor  # shape (2, n): their gradients' norms, then their own
@@ -70,14 +70,14 @@ def grad_stats(
         return stats | _by_layer(table[0], layers)
 
 
-def _own_columns(model: Model, depth: int | None, earlier_ranks: list[int]) -> _Columns:
+def _own_columns(model: Model, depth: int | None, earlier_ranks: list[int]) -> _NormTable:
     """Leaves out the DTensors that one of `earlier_ranks` holds too, and so will count."""
     if depth is not None:
         depth = whole_number("grad_stats: depth", depth, least=1)
     parameters = Parameters(model, "grad_stats")
     _check(parameters, depth)
     if (norms := measure(parameters.tensors)) is None:
-        return _Columns(torch.empty(2, 0, dtype=torch.float64, device="cpu"), {})
+        return _NormTable(torch.empty(2, 0, dtype=torch.float64, device="cpu"), {})
     measured, table = norms
     if earlier_ranks and (shared := _shared_with(earlier_ranks, measured)):
         kept = [column for column, tensor in enumerate(measured) if id(tensor) not in shared]
@@ -90,7 +90,7 @@ def _own_columns(model: Model, depth: int | None, earlier_ranks: list[int]) -> _
             if key in columns:
                 # A parameter of the model itself is in no module, so it keeps its own name.
                 layers.setdefault(".".join(name[:-1][:depth] or name), []).append(columns[key])
-    return _Columns(table, layers)
+    return _NormTable(table, layers)
 
 
 def _check(parameters: Parameters, depth: int | None) -> None:
@@ -111,7 +111,7 @@ def _shared_with(ranks: list[int], parameters: list[Any]) -> set[int]:
     return {id(p) for p in distributed if id(p.device_mesh) in shared}
 
 
-def _all_columns(model: Model, depth: int | None, group: dist.ProcessGroup) -> _Columns:
+def _all_columns(model: Model, depth: int | None, group: dist.ProcessGroup) -> _NormTable:
     """The roll call settles where each rank's columns go, and one all-reduce fills them in."""
     ranks = members(group, "grad_stats")
     own_index = ranks.index(dist.get_rank())
@@ -126,12 +126,12 @@ def _all_columns(model: Model, depth: int | None, group: dist.ProcessGroup) -> _
     verdict = agree("grad_stats(across=)", describe_own, _lay_out, group, None)
     starts, layers, on_accelerator = verdict
     if len(ranks) == 1 or starts[-1] == 0:
-        return _Columns(own[0], layers)
+        return _NormTable(own[0], layers)
     device = wire_for(group, [own[0].device], on_accelerator).device
     table = torch.zeros(2, starts[-1], dtype=torch.float64, device=device)
     table[:, starts[own_index] : starts[own_index + 1]] = upload(own[0], device)
     run(dist.all_reduce, table, group=group)
-    return _Columns(table, layers)
+    return _NormTable(table, layers)
 
 
 def _lay_out(cards: dict[int, Any]) -> list[Any]:

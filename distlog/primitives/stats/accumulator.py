@@ -25,7 +25,7 @@ from distlog.primitives.stats.samples import LARGEST_INT, MAX_NAMES, Samples, Sn
 from distlog.primitives.stats.tables import (
     DISTRIBUTION,
     PAST_LIMIT,
-    Table,
+    StateTable,
     merge,
     select,
 )
@@ -48,7 +48,7 @@ class Accumulator:
 
     def __init__(
         self,
-        tables: Sequence[Table] = (),
+        tables: Sequence[StateTable] = (),
         *,
         prefix: str = "",
         takes_meta: bool = False,
@@ -162,7 +162,7 @@ class Accumulator:
         if self._batch.size >= self._fold_at:
             self._fold()
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[StateTable]:
         """All since the last take, merged. Waits for the device, and forgets nothing."""
         if self._has_meta:
             raise RuntimeError("a value was on the meta device, so it has no data to compute with")
@@ -298,7 +298,7 @@ class Accumulator:
             self._lanes[signature] = lane
         return left_out
 
-    def _fold(self) -> list[Table]:
+    def _fold(self) -> list[StateTable]:
         """Replace the entries that have arrived by tables, which keeps memory bounded."""
         batch = self._batch
         self._fold_at = batch.size + CAPACITY  # a signal handler may record meanwhile
@@ -339,7 +339,7 @@ def _reserved_lane(key: str, form: Form) -> Lane:
     return Lane((key,), "sum", form, is_named=False)
 
 
-def _folded(table: Table, *, is_named: bool) -> Entry:
+def _folded(table: StateTable, *, is_named: bool) -> Entry:
     return Lane(table.keys, table.op, Form("table", copies=table.copies), is_named), table, None
 
 

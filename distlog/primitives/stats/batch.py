@@ -12,7 +12,7 @@ import torch
 from distlog.job.device.readback import Array, Channel, Fence, fence_behind, has_passed, readable
 from distlog.primitives.stats import sketch
 from distlog.primitives.stats.kinds import KINDS, Groups, Shrunk, add_up, restored
-from distlog.primitives.stats.tables import DISTRIBUTION, Table, merge, table_of
+from distlog.primitives.stats.tables import DISTRIBUTION, StateTable, merge, table_of
 
 MOST_RAW = 1024  # up to this many samples, copying them is cheaper than a kind's `shrink`
 _COST_OF_A_DISTRIBUTION = 40
@@ -34,7 +34,7 @@ class Form(msgspec.Struct, frozen=True, cache_hash=True):
     names: Sequence[Any] | None = None
     dtypes: tuple[torch.dtype | None, ...] = ()
     quantiles: tuple[float, ...] = ()
-    copies: int = 0  # as in `Table`
+    copies: int = 0  # as in `StateTable`
 
 
 class Lane:
@@ -97,23 +97,23 @@ class Batch(msgspec.Struct, eq=False):
         return self.entries[:count] + on_host
 
 
-def fold(entries: Sequence[Entry]) -> list[Table]:
+def fold(entries: Sequence[Entry]) -> list[StateTable]:
     """Tables that are yet to be merged."""
     if len(entries) == 1:  # as is every point under Fabric, so it is worth its own way
         lane, row, weight = entries[0]
         if lane.form.holds == "row" and weight is None and not lane.form.is_on_device:
             if lane.op == "mean":
                 return [table_of("mean", lane.keys, row, [1] * len(row))]
-    tables: list[Table] = []
+    tables: list[StateTable] = []
     # Lanes with one state for each key share a table, since each table costs microseconds.
     shared: dict[tuple[str, int], dict[str, tuple[Any, float]]] = {}
     for lane, run in _runs(entries):
         name = lane.op, lane.form.copies
         folded = _fold_lane(lane, run)
-        is_table = isinstance(folded, Table)
+        is_table = isinstance(folded, StateTable)
         if name in shared and (is_table or not shared[name].keys().isdisjoint(lane.keys)):
             tables.append(_table(*name, shared.pop(name)))
-        if isinstance(folded, Table):
+        if isinstance(folded, StateTable):
             tables.append(folded)
         else:
             shared.setdefault(name, {}).update(zip(lane.keys, folded, strict=True))
@@ -162,12 +162,12 @@ def _runs(entries: Sequence[Entry]) -> list[tuple[Lane, list[Entry]]]:
     return others + [(lane, list(run)) for lane, run in in_order]
 
 
-def _table(op: str, copies: int, states: dict[str, tuple[Any, float]]) -> Table:
+def _table(op: str, copies: int, states: dict[str, tuple[Any, float]]) -> StateTable:
     values, weights = zip(*states.values(), strict=True)
     return table_of(op, tuple(states), values, weights, copies)
 
 
-def _fold_lane(lane: Lane, run: list[Entry]) -> Table | list[tuple[Any, float]]:
+def _fold_lane(lane: Lane, run: list[Entry]) -> StateTable | list[tuple[Any, float]]:
     """A table, or a value and a weight for each key."""
     _, values, weights = zip(*run, strict=True)
     holds = lane.form.holds
@@ -218,10 +218,10 @@ def _fold_numbers(
     return [(of_numbers(column, weights), weight) for column in columns]
 
 
-def _restored(lane: Lane, calls: Sequence[Sequence[Any]]) -> Table:
+def _restored(lane: Lane, calls: Sequence[Sequence[Any]]) -> StateTable:
     parts = [readable(np.array(part)).reshape(len(calls), -1) for part in zip(*calls, strict=True)]
     with np.errstate(all="ignore"):
-        return Table(lane.op, lane.keys, *restored(Shrunk(*parts)), None, lane.form.copies)
+        return StateTable(lane.op, lane.keys, *restored(Shrunk(*parts)), None, lane.form.copies)
 
 
 def _joined(arrays: Sequence[Array]) -> Array:

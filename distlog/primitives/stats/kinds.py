@@ -64,7 +64,7 @@ class Shrunk(NamedTuple):
     rough: Any = 0  # `values` in float64, where int64 may have wrapped around
 
 
-class Kind(Protocol):
+class Op(Protocol):
     def of_numbers(self, samples: Sequence[float], weights: Sequence[float] | None) -> float:
         """One key's value. There is a sample, and no weight is 0."""
 
@@ -148,7 +148,7 @@ class Latest:
         return np.asarray(values[winners, np.arange(len(winners))])
 
 
-KINDS: dict[str, Kind] = {
+KINDS: dict[str, Op] = {
     "mean": Sum(),  # divided by its weight only when it is finished
     "sum": Sum(),
     "min": Extreme(highest=False),

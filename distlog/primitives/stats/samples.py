@@ -47,7 +47,7 @@ class Samples(msgspec.Struct):
     by: torch.Tensor | None = None
     names: Sequence[Any] | None = None
     quantiles: tuple[float, ...] = ()
-    copies: int = 0  # as in `Table`
+    copies: int = 0  # as in `StateTable`
 
 
 class Snapshot(msgspec.Struct):

@@ -35,7 +35,7 @@ _BINS = 32
 _OUTLIER_BINS = 8
 
 
-class Points(NamedTuple):
+class Landmarks(NamedTuple):
     values: Array  # sorted, float64
     counts: Array  # int64
     total: int  # of the counts
@@ -49,7 +49,7 @@ class Sketch(msgspec.Struct, gc=False):
     squares: float  # of distances from the mean
     low: float
     high: float
-    levels: list[Points]  # each stands for more samples than all later ones together
+    levels: list[Landmarks]  # each stands for more samples than all later ones together
     quantiles: tuple[float, ...]  # that were asked for
 
 
@@ -168,7 +168,7 @@ def merge(sketches: Sequence[Sketch]) -> Sketch:
     return Sketch(count, mean, sum(apart, 0.0), low, high, levels, quantiles)
 
 
-def _joined(levels: list[Points]) -> tuple[Array, Array]:
+def _joined(levels: list[Landmarks]) -> tuple[Array, Array]:
     if len(levels) < 2:
         return levels[0][:2] if levels else (np.zeros(0), np.zeros(0, np.int64))
     values = np.concatenate([level.values for level in levels])
@@ -176,11 +176,11 @@ def _joined(levels: list[Points]) -> tuple[Array, Array]:
     return values[order], np.concatenate([level.counts for level in levels])[order]
 
 
-def _thinned(values: Array, counts: Array | None, steps: int) -> Points:
+def _thinned(values: Array, counts: Array | None, steps: int) -> Landmarks:
     """With no `counts`, each of the sorted values stands for itself."""
     total = len(values) if counts is None else int(counts.sum())
     if len(values) <= steps:
-        return Points(values, np.ones(total, np.int64) if counts is None else counts, total)
+        return Landmarks(values, np.ones(total, np.int64) if counts is None else counts, total)
     cuts = values[1:] != values[:-1]
     at_steps = np.array([0, total])
     if np.count_nonzero(cuts) >= steps:
@@ -192,7 +192,7 @@ def _thinned(values: Array, counts: Array | None, steps: int) -> Points:
     ends = np.union1d(places + 1 if reached is None else reached[places], at_steps)
     middles = (ends[:-1] + ends[1:]) // 2
     chosen = middles if reached is None else reached.searchsorted(middles, "right")
-    return Points(values[chosen], np.diff(ends), total)
+    return Landmarks(values[chosen], np.diff(ends), total)
 
 
 def finish(key: str, sketch: Sketch, weight: int) -> tuple[dict[str, float], Bins]:
@@ -300,7 +300,7 @@ def from_buckets(plain: Sequence[Any]) -> Sketch:
 def _of_points(*fields: Any) -> Sketch:
     mean, squares, low, high, values, counts, quantiles = fields
     counts = np.asarray(counts, np.int64)
-    points = Points(np.asarray(values, float), counts, int(counts.sum()))
+    points = Landmarks(np.asarray(values, float), counts, int(counts.sum()))
     is_sound = len(values) == len(counts) and points.total >= len(counts)
     is_sound &= not points.total or -math.inf < low <= high < math.inf
     if not is_sound or squares < 0 or not all(0 <= q <= 1 for q in quantiles):

@@ -22,7 +22,7 @@ NO_RANK = 2**31
 _COPY = "_copy/"
 
 
-class Table(NamedTuple):
+class StateTable(NamedTuple):
     """The states of some keys of one op. Arrays have a line for each part, and a merged table one.
 
     A distribution's value is a `Sketch`. `kinds` explains the other ops' values and weights.
@@ -36,11 +36,11 @@ class Table(NamedTuple):
     # If not 0, it names a set of ranks that all held these same samples, so that one rank counts.
     copies: int = 0
 
-    def of_ranks(self, ranks: Sequence[int]) -> "Table":
+    def of_ranks(self, ranks: Sequence[int]) -> "StateTable":
         """Say which rank made each part."""
         op, keys, values, weights, _, copies = self
         own = ranks[0] if len(ranks) == 1 else np.array(ranks)[:, None]
-        return Table(op, keys, values, weights, np.where(weights, own, NO_RANK), copies)
+        return StateTable(op, keys, values, weights, np.where(weights, own, NO_RANK), copies)
 
     def counted_keys(self) -> dict[str, int]:
         """A merged table's keys that have samples, each with its lowest rank."""
@@ -70,29 +70,29 @@ class Complaint(NamedTuple):
 
 def table_of(
     op: str, keys: tuple[str, ...], values: Sequence[Any], weights: Sequence[float], copies: int = 0
-) -> Table:
+) -> StateTable:
     """One part."""
     are_floats = set(map(type, values)) == {float}
     cells = np.array([values], float if are_floats else object)
-    return Table(op, keys, cells, np.array([weights], float), None, copies)
+    return StateTable(op, keys, cells, np.array([weights], float), None, copies)
 
 
-def sums(totals: Mapping[str, float]) -> list[Table]:
+def sums(totals: Mapping[str, float]) -> list[StateTable]:
     return [table_of("sum", tuple(totals), [*totals.values()], [1] * len(totals))] if totals else []
 
 
 # Merging
 
 
-def merge(tables: Iterable[Table]) -> list[Table]:
+def merge(tables: Iterable[StateTable]) -> list[StateTable]:
     """One merged table for each op, and each set of copies. Later tables hold later samples."""
-    alike: dict[tuple[str, int], list[Table]] = {}
+    alike: dict[tuple[str, int], list[StateTable]] = {}
     for table in tables:
         alike.setdefault((table.op, table.copies), []).append(table)
     return [_collapsed(own[0]) if len(own) == 1 else _merge_alike(own) for own in alike.values()]
 
 
-def _merge_alike(tables: list[Table]) -> Table:
+def _merge_alike(tables: list[StateTable]) -> StateTable:
     runs = itertools.groupby(tables, lambda table: table.keys)
     tables = [_collapsed(_joined(list(run), 0)) for _, run in runs]
     if len(tables) == 1:
@@ -114,12 +114,12 @@ def _merge_alike(tables: list[Table]) -> Table:
     return _joined(merged, 1)
 
 
-def _joined(tables: list[Table], axis: int) -> Table:
+def _joined(tables: list[StateTable], axis: int) -> StateTable:
     """Along axis 0 they have the same keys, and along axis 1 one part each."""
     if len(tables) == 1:
         return tables[0]
     ops, keys, values, weights, ranks, copies = zip(*tables, strict=True)
-    return Table(
+    return StateTable(
         ops[0],
         tuple(itertools.chain.from_iterable(keys)) if axis else keys[0],
         np.concatenate(values, axis),
@@ -129,13 +129,13 @@ def _joined(tables: list[Table], axis: int) -> Table:
     )
 
 
-def _indexed(table: Table, keys: tuple[str, ...], index: Any) -> Table:
+def _indexed(table: StateTable, keys: tuple[str, ...], index: Any) -> StateTable:
     op, _, values, weights, ranks, copies = table
     own_ranks = None if ranks is None else ranks[index]
-    return Table(op, keys, values[index], weights[index], own_ranks, copies)
+    return StateTable(op, keys, values[index], weights[index], own_ranks, copies)
 
 
-def _only(table: Table, is_kept: Array) -> Table:
+def _only(table: StateTable, is_kept: Array) -> StateTable:
     assert table.ranks is not None
     return table._replace(
         values=np.where(is_kept, table.values, 0),
@@ -144,7 +144,7 @@ def _only(table: Table, is_kept: Array) -> Table:
     )
 
 
-def _collapsed(table: Table) -> Table:
+def _collapsed(table: StateTable) -> StateTable:
     if len(table.weights) == 1:
         return table
     lowest = None if table.ranks is None else np.minimum.reduce(table.ranks, keepdims=True)
@@ -156,17 +156,17 @@ def _collapsed(table: Table) -> Table:
         merged = np.array(sketches, object)
     else:
         merged = KINDS[op].merge(values, weights, ranks)
-    return Table(op, keys, merged[None], np.add.reduce(weights, keepdims=True), lowest, copies)
+    return StateTable(op, keys, merged[None], np.add.reduce(weights, keepdims=True), lowest, copies)
 
 
 def count_once(
-    tables: Iterable[Table], replica_of: Array
-) -> tuple[list[Table], dict[str, tuple[int, int]]]:
+    tables: Iterable[StateTable], replica_of: Array
+) -> tuple[list[StateTable], dict[str, tuple[int, int]]]:
     """`merge`, where ranks with one number in `replica_of` reported the same samples.
 
     Each part must be one rank's. Also gives two ranks for each key whose copies' sums differ.
     """
-    alike: dict[tuple[str, int], list[Table]] = {}
+    alike: dict[tuple[str, int], list[StateTable]] = {}
     for table in tables:
         alike.setdefault((table.op, table.copies), []).append(table)
     for op, copies in [name for name in alike if name[1]]:
@@ -185,7 +185,7 @@ def count_once(
 class _Claims:
     """What each rank gave for each key, from tables of one op whose parts are one rank's each."""
 
-    def __init__(self, tables: list[Table], replica_of: Array) -> None:
+    def __init__(self, tables: list[StateTable], replica_of: Array) -> None:
         self.keys = list(dict.fromkeys(key for table in tables for key in table.keys))
         self.cells: list[Array] = []  # for each table, its states' places in the flattened `gave`
         self.gave = np.zeros((len(replica_of), len(self.keys)), bool)
@@ -209,8 +209,8 @@ class _Claims:
 
 
 def _one_copy(
-    tables: list[Table], replica_of: Array
-) -> tuple[list[Table], dict[str, tuple[int, int]]]:
+    tables: list[StateTable], replica_of: Array
+) -> tuple[list[StateTable], dict[str, tuple[int, int]]]:
     """Of each replica and key, keep the lowest rank that gave a total, or else that gave a 0."""
     claims = _Claims(tables, replica_of)
     count = len(replica_of)
@@ -233,7 +233,7 @@ def _one_copy(
     return own, differing
 
 
-def _evenly_weighted(means: list[Table], replica_of: Array) -> list[Table]:
+def _evenly_weighted(means: list[StateTable], replica_of: Array) -> list[StateTable]:
     """A replica's weight must not depend on how many of its copies gave the key."""
     claims = _Claims(means, replica_of)
     if claims.gave.all() and len(set(np.unique(replica_of, return_counts=True)[1])) == 1:
@@ -249,7 +249,7 @@ def _evenly_weighted(means: list[Table], replica_of: Array) -> list[Table]:
 # Reading merged tables
 
 
-def select(tables: Iterable[Table], wanted: Callable[[str], object]) -> list[Table]:
+def select(tables: Iterable[StateTable], wanted: Callable[[str], object]) -> list[StateTable]:
     chosen = []
     for table in tables:
         if places := [place for place, key in enumerate(table.keys) if wanted(key)]:
@@ -258,7 +258,7 @@ def select(tables: Iterable[Table], wanted: Callable[[str], object]) -> list[Tab
     return chosen
 
 
-def _whole(merged: Iterable[Table]) -> list[Table]:
+def _whole(merged: Iterable[StateTable]) -> list[StateTable]:
     """With what copies held added to the rest, once no more ranks will join."""
     merged = list(merged)
     for table in merged:
@@ -267,7 +267,7 @@ def _whole(merged: Iterable[Table]) -> list[Table]:
     return merged
 
 
-def finish(merged: Iterable[Table]) -> Finished:
+def finish(merged: Iterable[StateTable]) -> Finished:
     """Keys with no samples are left out. A key of the caller's own wins over one made from it."""
     values: dict[str, float] = {}
     histograms = {}
@@ -285,7 +285,7 @@ def finish(merged: Iterable[Table]) -> Finished:
     return Finished(values, histograms)
 
 
-def non_finite(merged: Iterable[Table]) -> dict[str, str]:
+def non_finite(merged: Iterable[StateTable]) -> dict[str, str]:
     """For each key that met a NaN or an infinity, a phrase such as "is nan"."""
     found = {}
     for table in _whole(merged):
@@ -300,7 +300,7 @@ def non_finite(merged: Iterable[Table]) -> dict[str, str]:
     return found
 
 
-def conflicts(merged: Sequence[Table]) -> dict[str, list[tuple[int, str]]]:
+def conflicts(merged: Sequence[StateTable]) -> dict[str, list[tuple[int, str]]]:
     """The keys that have samples under several ops, each with a rank for each op."""
     if len(merged) < 2:
         return {}
@@ -313,7 +313,7 @@ def conflicts(merged: Sequence[Table]) -> dict[str, list[tuple[int, str]]]:
     return {key: sorted(ops) for key, ops in held.items() if len(ops) > 1 and key[0] != "_"}
 
 
-def complaints(merged: Iterable[Table]) -> list[Complaint]:
+def complaints(merged: Iterable[StateTable]) -> list[Complaint]:
     """Only needed if `finish` gave a key that starts with an underscore."""
     found = []
     for table in select(merged, lambda key: key.startswith((OUTSIDE, PAST_LIMIT))):
@@ -335,7 +335,7 @@ def complaints(merged: Iterable[Table]) -> list[Complaint]:
     return found
 
 
-def additive_keys(merged: Iterable[Table]) -> set[str]:
+def additive_keys(merged: Iterable[StateTable]) -> set[str]:
     """The finished keys that are too low if ranks are missing."""
     merged = list(merged)
     counts = {f"{key}/count" for t in merged if t.op == DISTRIBUTION for key in t.counted_keys()}
@@ -345,12 +345,12 @@ def additive_keys(merged: Iterable[Table]) -> set[str]:
     return counts.union(*[table.counted_keys() for table in merged if table.op == "sum"])
 
 
-def weights(merged: Iterable[Table]) -> dict[str, float]:
+def weights(merged: Iterable[StateTable]) -> dict[str, float]:
     """Of the means."""
     return {key: weight for t in merged if t.op == "mean" for key, _, weight in t.states()}
 
 
-def size(tables: Iterable[Table]) -> int:
+def size(tables: Iterable[StateTable]) -> int:
     """In bytes, roughly."""
     total = 0
     for table in tables:
@@ -364,7 +364,7 @@ def size(tables: Iterable[Table]) -> int:
 # Storing merged tables
 
 
-def to_plain(merged: Iterable[Table]) -> dict[str, list[Any]]:
+def to_plain(merged: Iterable[StateTable]) -> dict[str, list[Any]]:
     """`{key: [op, value, weight]}` as lists and numbers, for the keys that have samples."""
     plain = {}
     for table in merged:
@@ -375,7 +375,7 @@ def to_plain(merged: Iterable[Table]) -> dict[str, list[Any]]:
     return plain
 
 
-def from_plain(plain: Mapping[str, Sequence[Any]]) -> list[Table]:
+def from_plain(plain: Mapping[str, Sequence[Any]]) -> list[StateTable]:
     alike: dict[tuple[str, int], dict[str, tuple[Any, float]]] = {}
     for key, line in plain.items():
         try:
@@ -415,7 +415,7 @@ _decode_layouts = msgspec.msgpack.Decoder(list[_Layout]).decode
 _decode_rest = msgspec.msgpack.Decoder(list[list[float | str | sketch.Packed]]).decode
 
 
-def pack(merged: Iterable[Table]) -> tuple[bytes, bytes]:
+def pack(merged: Iterable[StateTable]) -> tuple[bytes, bytes]:
     layouts, numbers = [], []
     rest: list[list[Any]] = []
     for op, keys, values, weights, _, copies in merged:
@@ -436,7 +436,7 @@ def pack(merged: Iterable[Table]) -> tuple[bytes, bytes]:
     return _encode(layouts), b"".join(numbers) + (_encode(rest) if rest else b"")
 
 
-def unpack(layout: bytes, ranks: Sequence[int], bodies: Sequence[bytes]) -> list[Table]:
+def unpack(layout: bytes, ranks: Sequence[int], bodies: Sequence[bytes]) -> list[StateTable]:
     """Tables with a part for each body. Anything malformed raises ValueError or msgspec's error."""
     layouts, width, lengths = _parse_layout(layout)
     rests = [_decode_rest(body[8 * width :]) for body in bodies] if lengths else []
@@ -460,7 +460,7 @@ def unpack(layout: bytes, ranks: Sequence[int], bodies: Sequence[bytes]) -> list
                 raise ValueError("an integer is out of range")
             values = values.astype(object)
             values[:, integers] = whole.astype(np.int64)
-        tables.append(Table(op, keys, values, weights, None, copies).of_ranks(ranks))
+        tables.append(StateTable(op, keys, values, weights, None, copies).of_ranks(ranks))
     return tables
 
 

@@ -29,7 +29,7 @@ from distlog.run.reading.run import history_of, read
 from distlog.run.records import Alert, Config, Histogram, Media, Record, Row, RunInfo, Table, Text
 from distlog.sinks.formatting import cell, utf8
 from distlog.sinks.revisions import MISSING_KEY, Marks, Ordinals, missing_ranks
-from distlog.sinks.tensorboard.event_log import Curve, EventLog, Point, Value
+from distlog.sinks.tensorboard.event_log import Curve, EventLog, TagPoint, Value
 
 _ALERTS = "distlog/alerts"
 _MOST_ALERTS = 20  # at one step
@@ -212,10 +212,10 @@ class _Resume:
             differs |= (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
         same = int(np.append(differs, True).argmax())
 
-        def points() -> Iterator[Point]:
+        def points() -> Iterator[TagPoint]:
             for n in range(same, len(wanted.steps)):
                 with contextlib.suppress(OSError, EOFError, wave.Error):  # its file is damaged
-                    yield Point(wanted.steps.item(n), wanted.times.item(n), wanted.make(n))
+                    yield TagPoint(wanted.steps.item(n), wanted.times.item(n), wanted.make(n))
 
         if firsts := [*wanted.steps[same : same + 1].tolist(), *shown.steps[same : same + 1]]:
             self._log.rewrite(tag, min(firsts), points())

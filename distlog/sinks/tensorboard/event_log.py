@@ -53,7 +53,7 @@ _MOST_WAITING = 2**23  # bytes
 _BYTES_AROUND_A_POINT = 100
 
 
-class Point(NamedTuple):
+class TagPoint(NamedTuple):
     step: int
     time: float
     value: Value
@@ -135,7 +135,7 @@ class EventLog:
         if self._waiting_bytes > _MOST_WAITING:
             self._apply_changes()
         if step > self._last_steps.get(value.tag, step - 1):
-            self._append_point(Point(step, when, value))
+            self._append_point(TagPoint(step, when, value))
             return
         data = value.SerializeToString()
         self._waiting.setdefault(value.tag, {})[step] = when, data
@@ -153,7 +153,7 @@ class EventLog:
             if len(kept) < len(curve.steps):
                 self.rewrite(tag, curve.steps[0], self._points(tag, curve, kept))
 
-    def rewrite(self, tag: str, first: int, points: Iterable[Point]) -> None:
+    def rewrite(self, tag: str, first: int, points: Iterable[TagPoint]) -> None:
         """Replace the tag's points from the step `first` on."""
         points = iter(points)
         point = next(points, None)
@@ -161,7 +161,7 @@ class EventLog:
             self._append(Event(wall_time=time.time(), step=first + 1, summary=Summary()))
             if point is None or point.step > first:
                 eraser = Summary.Value(tag=tag, **{_ERASER: b""})
-                self._append_point(Point(first, time.time(), eraser))
+                self._append_point(TagPoint(first, time.time(), eraser))
                 self._last_steps[tag] = first - 1
         while point is not None:
             self._append_point(point)
@@ -211,7 +211,7 @@ class EventLog:
             tail = tails.get(tag, Curve())
             kept = [n for n, step in enumerate(tail.steps) if step not in changes]
             new = (
-                Point(step, change[0], Summary.Value.FromString(change[1]))
+                TagPoint(step, change[0], Summary.Value.FromString(change[1]))
                 for step, change in sorted(changes.items())
                 if change is not None
             )
@@ -255,7 +255,7 @@ class EventLog:
                     del curves[tag]  # erased by an earlier step
         return curves
 
-    def _points(self, tag: str, curve: Curve, numbers: Iterable[int]) -> Iterator[Point]:
+    def _points(self, tag: str, curve: Curve, numbers: Iterable[int]) -> Iterator[TagPoint]:
         for n in numbers:
             if curve.places[n] < 0:
                 value = Summary.Value(tag=tag, simple_value=curve.scalars[n])
@@ -263,7 +263,7 @@ class EventLog:
                 _, _, event = next(self._events(curve.places[n]))
                 [value] = (one for one in event.summary.value if one.tag == tag)
             self._allowance -= value.ByteSize() + _BYTES_AROUND_A_POINT
-            yield Point(curve.steps[n], curve.times[n], value)
+            yield TagPoint(curve.steps[n], curve.times[n], value)
 
     def _events(self, start: int) -> Iterator[tuple[int, int, Any]]:
         """Each event's place and size, and the event. A file ends at a torn or damaged record."""
@@ -280,7 +280,7 @@ class EventLog:
                     offset += size + 16
             offset = 0
 
-    def _append_point(self, point: Point) -> None:
+    def _append_point(self, point: TagPoint) -> None:
         event = Event(wall_time=point.time, step=point.step)
         event.summary.value.append(point.value)
         self._last_steps[point.value.tag] = point.step

@@ -30,7 +30,7 @@ _ALL_CELLS = 1_000_000
 _NOTABLE = 0.1  # of the step time, or of another key's own size; less stays pale
 
 
-class _Line(NamedTuple):
+class _RankLine(NamedTuple):
     """One key at one step. A value is NaN where its rank has none, and infinite if not finite."""
 
     step: int
@@ -39,18 +39,18 @@ class _Line(NamedTuple):
     values: Floats
 
 
-class RankValues:
+class RankFile:
     """A run's ranks.jsonl, which is read only where it has grown."""
 
     def __init__(self, directory: Path) -> None:
         self._file = Lines(directory, "ranks.jsonl")
-        self._by_key: defaultdict[str, list[_Line]] = defaultdict(list)
+        self._by_key: defaultdict[str, list[_RankLine]] = defaultdict(list)
         self._ranks: dict[tuple[int, ...], Ints] = {}  # which most lines share
 
     def is_stale(self) -> bool:
         return self._file.has_shrunk()
 
-    def read_on(self) -> dict[str, list[_Line]]:
+    def read_on(self) -> dict[str, list[_RankLine]]:
         for row in self._file.read(lambda fields: parse_rank_row(fields, lambda key: True)):
             if (listed := tuple(row.ranks)) not in self._ranks:
                 self._ranks[listed] = np.array(listed, np.int64)
@@ -59,7 +59,7 @@ class RankValues:
                     floats = np.array(values, float)
                     for place in np.flatnonzero(~np.isfinite(floats)):
                         floats[place] = math.nan if values[place] is None else math.inf
-                    self._by_key[key].append(_Line(*row[:2], self._ranks[listed], floats))
+                    self._by_key[key].append(_RankLine(*row[:2], self._ranks[listed], floats))
         return self._by_key
 
 
@@ -73,7 +73,7 @@ class _Grid(NamedTuple):
 
 
 def heat_maps(
-    found: Findings, by_key: dict[str, list[_Line]], runs: int, blocks: Blocks
+    found: Findings, by_key: dict[str, list[_RankLine]], runs: int, blocks: Blocks
 ) -> list[dict[str, Any]]:
     """Maps with a finding come first. `runs` share the page's room for cells."""
     history = found.history
@@ -99,7 +99,7 @@ def heat_maps(
     return sorted(maps, key=importance)
 
 
-def _pooled(lines: Sequence[_Line], most: int, *, highest: bool) -> _Grid:
+def _pooled(lines: Sequence[_RankLine], most: int, *, highest: bool) -> _Grid:
     """About `most` columns of each rank's mean or highest. None holds two attempts."""
     attempts = np.array([line.attempt for line in lines])
     bounds = np.union1d(edges(len(lines), most), np.flatnonzero(np.diff(attempts)) + 1)

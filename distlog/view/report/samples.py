@@ -32,7 +32,7 @@ _TYPES = {
 
 
 @dataclasses.dataclass
-class _Stream:
+class _KeySamples:
     """One key of one run."""
 
     items: dict[int, list[Item]] = dataclasses.field(default_factory=dict)
@@ -47,7 +47,7 @@ def samples(
 
     `sources` holds the files of the page before, which are not read again, and then this page's.
     """
-    found: defaultdict[str, list[_Stream]] = defaultdict(lambda: [_Stream() for _ in runs])
+    found: defaultdict[str, list[_KeySamples]] = defaultdict(lambda: [_KeySamples() for _ in runs])
     for place, run in enumerate(runs):
         for event in run.events:
             if isinstance(event, Item):
@@ -84,7 +84,7 @@ def by_priority(steps: list[int]) -> list[int]:
     return [*dict.fromkeys([*steps[-1:], *steps[:1]]), *(steps[place] for place in between)]
 
 
-def _describe(stream: _Stream) -> dict[str, Any]:
+def _describe(stream: _KeySamples) -> dict[str, Any]:
     steps = sorted(stream.included.items())
     return {"steps": steps, "logged": len(stream.items), "unreadable": stream.unreadable}
 

@@ -12,7 +12,7 @@ import torch
 
 from distlog.job.threads import own_threads
 from distlog.logger.health.probes import system
-from distlog.logger.health.probes.system import Card, Episodes, Host, SystemSampler
+from distlog.logger.health.probes.system import Card, Host, SystemSampler, Troubles
 from tests.support.ranks import TIMEOUT, until
 
 MIB = 2**20
@@ -32,7 +32,7 @@ def troubles():
 
 @pytest.fixture
 def episodes(troubles):
-    return Episodes(lambda *trouble: troubles.append(trouble))
+    return Troubles(lambda *trouble: troubles.append(trouble))
 
 
 @pytest.fixture

@@ -195,7 +195,14 @@ def test_a_list_that_could_be_samples_needs_lists(data):
 
 @pytest.mark.parametrize(
     "data",
-    [[X, X.long()], [X, X[:, 0], None], [X, ("a", "b")], [X, {"y": X}], (X, X), ({"x": X}, {"x": X})],
+    [
+        [X, X.long()],
+        [X, X[:, 0], None],
+        [X, ("a", "b")],
+        [X, {"y": X}],
+        (X, X),
+        ({"x": X}, {"x": X}),
+    ],
 )
 def test_items_of_different_kinds_and_tuples_are_structure(data):
     assert spelled(gather(data, order="interleave", length=2)) == spelled(data)

@@ -61,12 +61,12 @@ class SystemSampler:
         on_warning: Callable[[str], None] = notice,
         interval: float = 1.0,
     ) -> None:
-        self._episodes = Episodes(on_trouble)
+        self._episodes = Troubles(on_trouble)
         self._on_warning = on_warning
         self._interval = interval
         self._stopped = threading.Event()
-        self._host = _Latest(stale_after=3 * interval + 1)
-        self._card = _Latest(stale_after=3 * interval + 1)
+        self._host = _Readings(stale_after=3 * interval + 1)
+        self._card = _Readings(stale_after=3 * interval + 1)
         self._has_card = False
         if samples_host:
             start_thread("host", self._sample, lambda: Host(self._episodes), self._host)
@@ -88,7 +88,7 @@ class SystemSampler:
         """It does not wait for the threads, as a sick card may never let one go."""
         self._stopped.set()
 
-    def _sample(self, open_source: Callable[[], "Host | Card"], samples: "_Latest") -> None:
+    def _sample(self, open_source: Callable[[], "Host | Card"], samples: "_Readings") -> None:
         try:
             source = open_source()
         except UnavailableError as error:
@@ -100,7 +100,7 @@ class SystemSampler:
             self._stopped.wait(self._interval)
 
 
-class _Latest:
+class _Readings:
     """One thread adds and another takes. There is no lock, so neither can hold the other up."""
 
     def __init__(self, stale_after: float) -> None:
@@ -124,7 +124,7 @@ class _Latest:
         return {key: sum(some) / len(some) for key, some in values.items()} or latest
 
 
-class Episodes:
+class Troubles:
     """Reports a lasting trouble once."""
 
     def __init__(self, on_trouble: OnTrouble) -> None:
@@ -141,7 +141,7 @@ class Episodes:
 
 
 class Host:
-    def __init__(self, episodes: Episodes) -> None:
+    def __init__(self, episodes: Troubles) -> None:
         try:
             import psutil
         except ImportError as error:
@@ -214,7 +214,7 @@ def _cgroup_memory() -> Iterator[tuple[int, int]]:
 class Card:
     """One card, through NVML, which opens no CUDA context."""
 
-    def __init__(self, uuid: str, episodes: Episodes) -> None:
+    def __init__(self, uuid: str, episodes: Troubles) -> None:
         self._episodes = episodes
         self._throttled: deque[bool] = deque(maxlen=_QUIET)
         self._ecc_counts: deque[int] = deque(maxlen=_QUIET)
