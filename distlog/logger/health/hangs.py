@@ -24,7 +24,7 @@ class _Lineage(NamedTuple):
     is_p2p: bool
 
 
-class _Blame(NamedTuple):
+class _HoldUp(NamedTuple):
     causes: list[int]  # ranks that hold the collective up, and wait for nothing else
     suspects: list[int]  # ranks that wait in another group, or left no record
     lines: list[str]
@@ -62,7 +62,7 @@ def _explain(
     records: Mapping[int, Sequence[Collective]],
     recent: Mapping[int, Sequence[Collective]],
     silent: Collection[int],
-) -> _Blame:
+) -> _HoldUp:
     """What each member of a group is doing about the group's first pending collective."""
     pending = (one for some in records.values() for one in some if one.pending)
     first = min(pending, key=lambda one: one.sequence)
@@ -106,16 +106,16 @@ def _explain(
     if series.ranks and len(waiting) == len(members):
         lines.append("  every rank of the group has called it")
     blocked = [rank for ranks in elsewhere.values() for rank in ranks]
-    return _Blame(absent + unheard + odd, blocked + unrecorded, lines)
+    return _HoldUp(absent + unheard + odd, blocked + unrecorded, lines)
 
 
-def _explain_transfers(records: Mapping[int, Sequence[Collective]]) -> _Blame:
+def _explain_transfers(records: Mapping[int, Sequence[Collective]]) -> _HoldUp:
     """Sends and receives involve two ranks only, so the rest of the group is not to blame."""
     calls: dict[str, list[int]] = defaultdict(list)
     for rank, own in records.items():
         if call := next((one for one in own if one.pending), None):
             calls[f"{call.name} of {_name_group(call)}"].append(rank)
-    return _Blame([], [], ["sends or receives are pending", *_list("on {ranks}: {what}", calls)])
+    return _HoldUp([], [], ["sends or receives are pending", *_list("on {ranks}: {what}", calls)])
 
 
 def _list(template: str, ranks_by_call: Mapping[str, list[int]]) -> list[str]:

@@ -27,7 +27,7 @@ _HIGHEST = 2**63 - 1
 _Steps: TypeAlias = Generator[list[torch.Tensor], list[torch.Tensor], torch.Tensor]
 
 
-class _Description(NamedTuple):
+class _KeyFacts(NamedTuple):
     """What ranks must know of a key: first one rank's, then that of all ranks together."""
 
     kind: str  # "tensor", "array", or "numbers" for one or a list of them
@@ -68,7 +68,7 @@ def reduce_elementwise(
         return [op, "a dict" if named is values else "a lone value", forms]
 
     agreed = agree("reduce(elementwise=True)", describe_own, _decide, group, timeout)
-    forms = {key: _Description(*fields) for key, fields in agreed.items()}
+    forms = {key: _KeyFacts(*fields) for key, fields in agreed.items()}
     devices = [tensor.device for tensor, _ in own.values() if not tensor.is_cpu]
     place = ranks.index(dist.get_rank()) if len(ranks) > 1 else 0
     reduced: dict[str, torch.Tensor] = {}
@@ -81,7 +81,7 @@ def reduce_elementwise(
         }
         reduced |= _run_together(steps, op, wire)
 
-    def restore(key: str, form: _Description) -> Any:
+    def restore(key: str, form: _KeyFacts) -> Any:
         kind = _kind(named[key]) if key in own else form.kind
         if kind != "tensor":
             return reduced[key].cpu().numpy() if kind == "array" else reduced[key].tolist()
@@ -127,7 +127,7 @@ def _read_weight(weight: Any) -> torch.Tensor:
 
 def _describe(
     key: str, value: Any, tensor: torch.Tensor, weights: torch.Tensor, op: str, count: int
-) -> _Description:
+) -> _KeyFacts:
     fits = weights.dim() == tensor.dim() and all(
         size in (1, whole) for size, whole in zip(weights.shape, tensor.shape, strict=True)
     )
@@ -140,7 +140,7 @@ def _describe(
     if op in ("mean", "sum") and tensor.numel() and not tensor.is_floating_point():
         largest = max(-int(tensor.min()), int(tensor.max()))
         may_overflow = largest * int(weights.max()) * count > _HIGHEST
-    return _Description(
+    return _KeyFacts(
         _kind(value),
         str(tensor.dtype).removeprefix("torch."),
         list(tensor.shape),
@@ -153,14 +153,14 @@ def _describe(
     )
 
 
-def _decide(cards: dict[int, Any]) -> dict[str, _Description]:
+def _decide(cards: dict[int, Any]) -> dict[str, _KeyFacts]:
     for index, what in enumerate(("op", "the input")):
         if differing := contrast((rank, card[index]) for rank, card in cards.items()):
             raise RankMismatchError(f"reduce: {what} is {differing}; pass the same on all")
-    holders: dict[str, dict[int, _Description]] = {}
+    holders: dict[str, dict[int, _KeyFacts]] = {}
     for rank, card in cards.items():
         for key, fields in card[2].items():
-            holders.setdefault(key, {})[rank] = _Description(*fields)
+            holders.setdefault(key, {})[rank] = _KeyFacts(*fields)
     joined = {}
     for key, forms in holders.items():
         if shapes := contrast((rank, tuple(form.shape)) for rank, form in forms.items()):
@@ -173,13 +173,13 @@ def _decide(cards: dict[int, Any]) -> dict[str, _Description]:
         dtype = dtypes[0]
         if len(set(dtypes)) > 1:
             dtype = "float64" if any("float" in name for name in dtypes) else "int64"
-        joined[key] = _Description._make([kinds[0], dtype, shape, *map(any, flags), 0, spare])
+        joined[key] = _KeyFacts._make([kinds[0], dtype, shape, *map(any, flags), 0, spare])
     return joined
 
 
 def _start(
     key: str,
-    form: _Description,
+    form: _KeyFacts,
     held: tuple[torch.Tensor, torch.Tensor] | None,
     op: str,
     place: int,
@@ -198,9 +198,7 @@ def _start(
     return _choose(tensor, weights != 0, op, place)
 
 
-def _add(
-    key: str, form: _Description, tensor: torch.Tensor, weights: torch.Tensor, op: str
-) -> _Steps:
+def _add(key: str, form: _KeyFacts, tensor: torch.Tensor, weights: torch.Tensor, op: str) -> _Steps:
     def terms(dtype: torch.dtype) -> torch.Tensor:
         # A NaN times 0 is still NaN.
         return (tensor.to(dtype) * weights.to(dtype)).masked_fill_(weights == 0, 0)

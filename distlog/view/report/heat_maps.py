@@ -39,7 +39,7 @@ class _RankLine(NamedTuple):
     values: Floats
 
 
-class RankFile:
+class RankCurves:
     """A run's ranks.jsonl, which is read only where it has grown."""
 
     def __init__(self, directory: Path) -> None:
