@@ -59,6 +59,9 @@ class DeathWatch:
         suspects = [r for r in others if least <= polled - roster.heard[r] < math.inf]
         if final and now - polled < self._heartbeat:  # no later reading will come
             self._gone_since = dict.fromkeys(suspects, -math.inf)
+        if any(self._is_lost(rank, polled, now, quiet) for rank in suspects):
+            # Ranks that fell silent together were last heard a report apart, and share one alert.
+            quiet = max(quiet - 2 * self._heartbeat, min(quiet, 2 * self._heartbeat))
         lost = sorted(rank for rank in suspects if self._is_lost(rank, polled, now, quiet))
         self.lost.update({rank: roster.heard[rank] for rank in lost})
         roster.give_up_on(lost)

@@ -84,6 +84,13 @@ def test_silence_is_a_death_only_after_the_timeout_and_only_if_the_store_was_rea
     assert (back.kind, back.ranks, watch.lost) == ("returned", [1], {})
 
 
+def test_ranks_that_fell_silent_together_share_one_alert():
+    roster, watch = deaths_on_other_hosts(4)
+    roster.report(2, Position(7), 101.2), roster.report(3, Position(9), 129)
+    [lost], _ = watch.check(0, 130.1, 130.1)
+    assert lost.ranks == [1, 2]
+
+
 @pytest.mark.parametrize(("closed", "lost"), [(range(2, 4096), [[1]]), ((), [])])
 def test_in_a_large_job_rare_reports_are_no_sign_of_death(closed, lost):
     roster, watch = deaths_on_other_hosts(4096, heartbeat=4)
