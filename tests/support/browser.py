@@ -115,5 +115,12 @@ class Chart:
         self._report.settle()
 
     def double_click(self):
+        """Plotly counts clicks by the clock, so it gets a stopped one, long after the last drag."""
+        self.plot.evaluate("""() => {
+            const later = Date.now() + 10_000;
+            window.getTime = Date.prototype.getTime;
+            Date.prototype.getTime = () => later;
+        }""")
         self.plot.locator(".nsewdrag").first.dblclick(force=True)
+        self.plot.evaluate("plot => { Date.prototype.getTime = getTime; plot._mouseDownTime = 0; }")
         self._report.settle()

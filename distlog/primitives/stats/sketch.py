@@ -93,16 +93,16 @@ def of_samples(samples: Array, quantiles: tuple[float, ...]) -> Sketch:
         ordered = ordered[np.isfinite(ordered)]
     if not (count := len(ordered)):
         return Sketch(0, 0.0, 0.0, math.inf, -math.inf, [], quantiles)
-    values = ordered.astype(float, copy=False)
     squares = 0.0
     with np.errstate(all="ignore"):
-        mean = float(values.sum()) / count
+        mean = float(ordered.sum(dtype=float)) / count
         for start in range(0, count, _BLOCK):
-            distances = values[start : start + _BLOCK] - mean
+            distances = np.subtract(ordered[start : start + _BLOCK], mean, dtype=float)
             distances *= distances
             squares += float(distances.sum())
-    points = _thinned(values, None, _STEPS)
-    return Sketch(count, mean, squares, float(values[0]), float(values[-1]), [points], quantiles)
+    kept = _thinned(ordered, None, _STEPS)
+    kept = kept._replace(values=kept.values.astype(float, copy=False))
+    return Sketch(count, mean, squares, float(ordered[0]), float(ordered[-1]), [kept], quantiles)
 
 
 def shrink(samples: torch.Tensor, mask: torch.Tensor | None) -> list[torch.Tensor]:
@@ -184,8 +184,10 @@ def _thinned(values: Array, counts: Array | None, steps: int) -> Landmarks:
     cuts = values[1:] != values[:-1]
     at_steps = np.array([0, total])
     if np.count_nonzero(cuts) >= steps:
-        buckets = values.view(np.int64) >> _SHIFT
-        cuts &= buckets[1:] != buckets[:-1]
+        for start in range(0, len(cuts), _BLOCK):
+            block = values[start : start + _BLOCK + 1].astype(float, copy=False)
+            buckets = block.view(np.int64) >> _SHIFT
+            cuts[start : start + _BLOCK] &= buckets[1:] != buckets[:-1]
         at_steps = np.arange(steps + 1) * total // steps
     places = np.flatnonzero(cuts)
     reached = None if counts is None else counts.cumsum()

@@ -235,9 +235,11 @@ def _one_copy(
 
 def _evenly_weighted(means: list[StateTable], replica_of: Array) -> list[StateTable]:
     """A replica's weight must not depend on how many of its copies gave the key."""
+    if all(table.keys == means[0].keys and table.weights.all() for table in means):
+        ranks = np.concatenate([table.ranks[:, 0] for table in means if table.ranks is not None])
+        if len(set(np.unique(replica_of[np.unique(ranks)], return_counts=True)[1])) == 1:
+            return means
     claims = _Claims(means, replica_of)
-    if claims.gave.all() and len(set(np.unique(replica_of, return_counts=True)[1])) == 1:
-        return means
     givers = claims.over_copies(np.add, claims.gave.astype(float))
     factors = (givers.max(0) / np.maximum(givers, 1)).ravel()
     return [
