@@ -24,6 +24,7 @@ from distlog.logger.send.sender import Role
 from distlog.run.codec import LEVELS
 from distlog.run.records import Alert, Message
 from distlog.run.secrets import mask_text
+from distlog.sinks.formatting import utf8
 
 _HURRIED = 0.002
 _RESERVED_FOR_OUTPUTS = 0.8  # seconds at an ending
@@ -181,7 +182,7 @@ class Dispatcher:
     def _say_whereabouts(self, wants_stacks: bool) -> None:
         step = self.intake.step()
         if wants_stacks:
-            text = mask_text(stacks()).encode(errors="backslashreplace").decode()
+            text = utf8(mask_text(stacks()))
             self.intake.put(Whereabouts(step, text))
         else:
             collectives = tuple(recent_collectives(ANSWER_WITHIN * 0.75))

@@ -38,7 +38,6 @@ from distlog.logger.write.attempt import OwnAttempt
 from distlog.logger.write.inbox import Inbox
 from distlog.logger.write.writer import Writer
 from distlog.primitives.every import Every
-from distlog.run.secrets import mask_text
 from distlog.run.writing.directory import Facts
 
 _LONGEST_SAVE = 4.8  # seconds, of the five that `state_dict()` may take
@@ -180,7 +179,7 @@ class Live:
     def note_crash(self, ending: Ending) -> None:
         """For an error that close() took for the end of a loop. Only the disk can still be told."""
         if self._attempt and self._writer:
-            message = mask_text(f"rank {self._intake.rank} {ending.cause}")
+            message = f"rank {self._intake.rank} {ending.cause}"
             alert = self._writer.watch.with_facts(self._intake.alert_of("crash", message))
             amend = self._attempt.directory.amend
             start_thread("ending", amend, alert, Facts({"status": "crashed"})).join(

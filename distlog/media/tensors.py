@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from distlog.job.device import streams
-from distlog.job.device.tensors import from_array, plain, real_tensor
+from distlog.job.device.tensors import real_view
 from distlog.media.formats import Array
 
 # A conversion holds about four chunks at once, and may take 64 MiB of the device's memory.
@@ -19,13 +19,9 @@ _HOST_BYTES = 2**20  # stays in the cache
 
 def view_of(value: object, what: str) -> torch.Tensor:
     """Like `real_tensor`, but a rare dtype is left for `chunks` to widen a piece at a time."""
-    if isinstance(value, np.ndarray):
-        value = from_array(value, what)
-    if not isinstance(value, torch.Tensor) or value.is_complex():
-        return real_tensor(value, what)  # raises, and says what to pass
-    if value.is_meta:
+    if (tensor := real_view(value, what)).is_meta:
         raise ValueError(f"{what} is a meta tensor, which has no values; pass a real one")
-    return plain(value, what)
+    return tensor
 
 
 def shape_of(value: object, what: str) -> tuple[int, ...]:

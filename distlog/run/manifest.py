@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from distlog.job.naming import name_coordinates
+from distlog.job.naming import name_coordinates, name_culprits
 from distlog.run.codec import FORMAT, MALFORMED, Time, inside
 
 
@@ -61,6 +61,11 @@ class Attempt(msgspec.Struct):
         if self.mesh is None or not 0 <= rank < len(self.mesh.coordinates):
             return {}
         return dict(zip(self.mesh.dims, self.mesh.coordinates[rank] or (), strict=False))
+
+    def who(self, ranks: Sequence[int]) -> str:
+        """Such as "rank 2 on node1 (dp=1, tp=0)", as they were in this attempt."""
+        shared = name_coordinates([self.coordinates(rank) for rank in ranks])
+        return name_culprits(ranks, self.hosts_of(ranks), shared)
 
     def coordinates_text(self, rank: int) -> str:
         """Such as "dp=1, tp=0"."""

@@ -154,6 +154,11 @@ class RunInfo:
     timeout: float = 30.0
 
 
+def count_of(row: Row) -> int:
+    """How far training had got: a point may be for a later step."""
+    return row.step if row.logged_at is None else row.logged_at
+
+
 def _restore(record: Any, state: list[Any]) -> None:
     """A pickle from an earlier version lacks the last fields, which get their defaults."""
     for place, field in enumerate(fields(record)):

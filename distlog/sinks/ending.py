@@ -1,6 +1,6 @@
 """How a job ends, as far as a sink can tell from its records."""
 
-from distlog.run.records import Alert, Record, Row
+from distlog.run.records import Alert, Record, Row, count_of
 
 # What is said of a job that each kind of alert has ended.
 ENDINGS = {"lost": "lost a rank", "crash": "crashed", "signal": "was stopped"}
@@ -39,8 +39,7 @@ class EndingAlerts:
 
     def _note_training(self, row: Row) -> None:
         """A script that trains on after Ctrl-C has caught it."""
-        reached = row.step if row.logged_at is None else row.logged_at
-        if reached > max(alert.step for alert in self._alerts):
+        if count_of(row) > max(alert.step for alert in self._alerts):
             self._alerts = [alert for alert in self._alerts if alert.signal != "SIGINT"]
 
     def _is_withdrawn(self, alert: Alert) -> bool:

@@ -24,7 +24,18 @@ from distlog.run.config import plain_config
 from distlog.run.keys import TOTALS
 from distlog.run.media_files import safe_name
 from distlog.run.reading.run import read
-from distlog.run.records import Alert, Config, Histogram, Media, Record, Row, RunInfo, Table, Text
+from distlog.run.records import (
+    Alert,
+    Config,
+    Histogram,
+    Media,
+    Record,
+    Row,
+    RunInfo,
+    Table,
+    Text,
+    count_of,
+)
 from distlog.sinks.ending import ENDINGS, EndingAlerts
 from distlog.sinks.revisions import SettledRows
 
@@ -180,7 +191,7 @@ class WithTotals:
         with self._lock:
             if self._first_step is None:
                 self._first_step = row.step
-            self._step = max(self._step, row.step if row.logged_at is None else row.logged_at)
+            self._step = max(self._step, count_of(row))
             for key in TOTALS:
                 if key in row.values:
                     self._remember(key, row.step, row.values[key])

@@ -7,13 +7,12 @@ and whether a resume went back over it.
 
 import functools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from distlog.job.naming import name_coordinates, name_culprits
 from distlog.run.keys import STEP_TIME
 from distlog.run.manifest import Attempt
 from distlog.run.reading.run import Run, history_of
@@ -200,7 +199,7 @@ class Findings:
         for noted, attempt in self._alerts_of_kind("non_finite"):
             alert = noted.alert
             culprits = alert.ranks, attempt.hosts_of(alert.ranks), attempt.attempt
-            named = who(attempt, alert.ranks)
+            named = attempt.who(alert.ranks)
             found.append(Nan(alert.key, alert.step, *culprits, noted.is_hidden, named))
         return sorted(found, key=lambda nan: (nan.attempt, nan.step))
 
@@ -243,7 +242,7 @@ class Findings:
         total = sum(self.spent.values())
         seconds = min(sum(episode.seconds.values()), total)
         share = seconds / total if total else 0.0
-        named = who(attempt, ranks)
+        named = attempt.who(ranks)
         line = f"{named} {'was' if len(ranks) == 1 else 'were'} slow {_part(episode.key)}"
         line += f" at steps {episode.first_step:,} to {episode.last_step:,}"
         if len(self._attempts) > 1:
@@ -331,12 +330,6 @@ class Findings:
             if outcome.status != "finished" and limit > 0 and attempt.attempt not in went_wrong:
                 lost += steps
         return lost / repeated if repeated else 0.0
-
-
-def who(attempt: Attempt, ranks: Sequence[int]) -> str:
-    """Such as "rank 2 on node1 (dp=1, tp=0)", as they were in that attempt."""
-    shared = name_coordinates([attempt.coordinates(rank) for rank in ranks])
-    return name_culprits(ranks, attempt.hosts_of(ranks), shared)
 
 
 def _part(key: str) -> str:

@@ -58,9 +58,10 @@ class Episode:
 def episodes(run: Run, blamed: Sequence[tuple[Alert, Attempt]]) -> list[Episode]:
     """Of these `straggler` alerts. A run with none does not have its ranks.jsonl read."""
     history = history_of(run)
+    verdicts = _verdicts(run) if blamed else {}
     found: list[Episode] = []
     for alert, attempt in blamed:
-        by_step = _verdicts(run).get(attempt.attempt) or _from_rows(history, alert, attempt)
+        by_step = verdicts.get(attempt.attempt) or _from_rows(history, alert, attempt)
         steps = sorted(by_step)
         starts = [history.start(attempt), *steps]
         waits = [_Wait(at + 1, end, by_step[end]) for at, end in zip(starts, steps, strict=False)]

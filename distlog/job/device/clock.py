@@ -1,7 +1,6 @@
 """Points and spans on a device's own time line."""
 
 import time
-from collections import deque
 from typing import NamedTuple
 
 import torch
@@ -51,35 +50,3 @@ class Span(NamedTuple):
             if not event.query():
                 event.synchronize()
         return self.start.event.elapsed_time(self.end.event) / 1000
-
-
-class Stopwatch:
-    """A running total of spans, some of which the device may not have reached yet."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.seconds = 0.0
-        self.unread: deque[Span] = deque()
-
-    def add_since(self, start: Mark | float, counted: bool) -> None:
-        """A number is a `time.perf_counter()`."""
-        self.count += counted
-        if not isinstance(start, Mark):
-            self.seconds += time.perf_counter() - start
-        else:
-            self.add(Span(start, mark(start.device)), counted=False)
-
-    def add(self, span: Span, *, counted: bool = True) -> None:
-        self.count += counted
-        if not span.on_device:
-            self.seconds += span.end.host - span.start.host
-            return
-        self.unread.append(span)
-        if len(self.unread) % 256 == 0:
-            self.collect()
-
-    def collect(self) -> bool:
-        """Add the spans that are over to `seconds`, and say whether that was all of them."""
-        while self.unread and self.unread[0].is_over():
-            self.seconds += self.unread.popleft().seconds()
-        return not self.unread

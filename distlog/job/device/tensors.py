@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from distlog.job.mesh import ranks_of
+
 COMMON_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool}
 COMMON_DTYPES |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 # torch can store these, but has few kernels for them.
@@ -39,7 +41,7 @@ def holders(value: Any) -> Holders | None:
     if not is_dtensor(value):
         return None
     if (mesh := value.device_mesh) not in _holders:
-        ranks = sorted(mesh.mesh.flatten().tolist())
+        ranks = sorted(ranks_of(mesh))
         _holders[mesh] = Holders(ranks[0], 1 + zlib.crc32(repr(ranks).encode()))
     return _holders[mesh]
 

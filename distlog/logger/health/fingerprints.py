@@ -25,6 +25,7 @@ from distlog.job.device.tensors import from_array, is_dtensor, plain
 from distlog.job.device.transfer import as_bytes
 from distlog.job.mesh import Place, visible_stage
 from distlog.job.parameters import Parameters
+from distlog.sinks.formatting import utf8
 
 _PIECE = 2**24  # bytes; a piece is copied at most twice, if it is neither dense nor aligned
 _ROW = 256  # words
@@ -178,7 +179,7 @@ def _leaves(what: object) -> list[tuple[str, Any]]:
         what = list(what)
         if not what:
             raise ValueError("check_replicas: the iterator is empty; has it been used up?")
-    return [(_printable(".".join(path)), leaf) for path, leaf in _walk(what, ())]
+    return [(utf8(".".join(path)), leaf) for path, leaf in _walk(what, ())]
 
 
 def _walk(item: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -207,10 +208,6 @@ def _walk(item: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], A
             f"check_replicas: {'.'.join(path)!r} is a {type(item).__name__}; pass modules, tensors "
             "and numbers"
         )
-
-
-def _printable(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
 
 
 def _constant_bytes(value: Any) -> bytes:

@@ -26,7 +26,7 @@ class Gauges:
         self._peak_flops = None if options.peak_flops == "auto" else options.peak_flops
         self._began = time.monotonic()
         self._noted: torch.device | bool | None = False
-        self._first_sample: dict[str, float] = {}
+        self._has_sample = False
         self._system = None
         if options.system:
             self._system = SystemSampler(
@@ -53,8 +53,8 @@ class Gauges:
     def is_ready(self) -> bool:
         if self._system is None or time.monotonic() - self._began > _WAIT_FOR_SYSTEM:
             return True
-        self._first_sample = self._first_sample or self._system.take()
-        return bool(self._first_sample)
+        self._has_sample = self._has_sample or bool(self._system.take())
+        return self._has_sample
 
     def fill(self, report: Report, device_memory: dict[str, float] | None) -> None:
         report.peak_flops = self._peak_flops

@@ -157,7 +157,6 @@ class Writer:
             self.watch.malformed(rank, ValueError("it is not a distlog message"))
         for some in delivery.messages:
             alike: dict[tuple[Heading, bytes], dict[int, Parcel]] = {}
-            heading = layout = None
             for rank, message in some.items():
                 try:
                     item = messages.unpack(message)
@@ -165,11 +164,7 @@ class Writer:
                     self.watch.malformed(rank, error)
                     continue
                 if isinstance(item, Parcel):
-                    # Comparing with the last rank's is cheaper than hashing a long layout.
-                    if item.layout != layout or item.heading != heading:
-                        heading, layout = item.heading, item.layout
-                        parcels = alike.setdefault((heading, layout), {})
-                    parcels[rank] = item
+                    alike.setdefault((item.heading, item.layout), {})[rank] = item
                 else:
                     self.send(item, rank)
             for (heading, _), parcels in alike.items():

@@ -12,7 +12,13 @@ import torch
 from distlog.job.device.readback import Array, Channel, Fence, fence_behind, has_passed, readable
 from distlog.primitives.stats import sketch
 from distlog.primitives.stats.kinds import KINDS, Groups, Shrunk, add_up, restored
-from distlog.primitives.stats.tables import DISTRIBUTION, StateTable, merge, table_of
+from distlog.primitives.stats.tables import (
+    DISTRIBUTION,
+    StateTable,
+    merge,
+    table_of,
+    table_of_states,
+)
 
 MOST_RAW = 1024  # up to this many samples, copying them is cheaper than a kind's `shrink`
 _COST_OF_A_DISTRIBUTION = 40
@@ -112,12 +118,12 @@ def fold(entries: Sequence[Entry]) -> list[StateTable]:
         folded = _fold_lane(lane, run)
         is_table = isinstance(folded, StateTable)
         if name in shared and (is_table or not shared[name].keys().isdisjoint(lane.keys)):
-            tables.append(_table(*name, shared.pop(name)))
+            tables.append(table_of_states(*name, shared.pop(name)))
         if isinstance(folded, StateTable):
             tables.append(folded)
         else:
             shared.setdefault(name, {}).update(zip(lane.keys, folded, strict=True))
-    return tables + [_table(*name, states) for name, states in shared.items()]
+    return tables + [table_of_states(*name, states) for name, states in shared.items()]
 
 
 def means(
@@ -160,11 +166,6 @@ def _runs(entries: Sequence[Entry]) -> list[tuple[Lane, list[Entry]]]:
     in_order = itertools.groupby([e for e in entries if e[0].op == "last"], lambda e: e[0])
     others = [(lane, run) for lane, run in lanes.items() if lane.op != "last"]
     return others + [(lane, list(run)) for lane, run in in_order]
-
-
-def _table(op: str, copies: int, states: dict[str, tuple[Any, float]]) -> StateTable:
-    values, weights = zip(*states.values(), strict=True)
-    return table_of(op, tuple(states), values, weights, copies)
 
 
 def _fold_lane(lane: Lane, run: list[Entry]) -> StateTable | list[tuple[Any, float]]:

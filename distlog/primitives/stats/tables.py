@@ -77,6 +77,12 @@ def table_of(
     return StateTable(op, keys, cells, np.array([weights], float), None, copies)
 
 
+def table_of_states(op: str, copies: int, states: Mapping[str, tuple[Any, float]]) -> StateTable:
+    """One part, from each key's value and weight."""
+    values, weights = zip(*states.values(), strict=True)
+    return table_of(op, tuple(states), values, weights, copies)
+
+
 def sums(totals: Mapping[str, float]) -> list[StateTable]:
     return [table_of("sum", tuple(totals), [*totals.values()], [1] * len(totals))] if totals else []
 
@@ -392,11 +398,7 @@ def from_plain(plain: Mapping[str, Sequence[Any]]) -> list[StateTable]:
             raise ValueError(f"the state of {key!r} is damaged: {line!r:.200}") from None
         _, copies, own_key = key.split("/", 2) if key.startswith(_COPY) else ("", "0", key)
         alike.setdefault((op, int(copies)), {})[own_key] = value, weight
-    tables = []
-    for (op, tag), states in alike.items():
-        values, weights = zip(*states.values(), strict=True)
-        tables.append(table_of(op, tuple(states), values, weights, tag))
-    return tables
+    return [table_of_states(*name, states) for name, states in alike.items()]
 
 
 # Between ranks, tables are a layout and a body. Ranks mostly have equal layouts, so the writer

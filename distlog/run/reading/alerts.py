@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distlog.job.naming import name_coordinates, name_culprits
 from distlog.run.manifest import Attempt
 from distlog.run.reading.columns import ATTACHED, Columns, Mask
 from distlog.run.reading.files import Logged
@@ -81,8 +80,7 @@ def _withdrawn(alert: Alert, returned: Alert, attempt: Attempt) -> Alert | None:
     if ranks == alert.ranks or not ranks:
         return alert if ranks else None
     hosts = attempt.hosts_of(ranks)
-    coordinates = name_coordinates([attempt.coordinates(rank) for rank in ranks])
-    summary = f"{name_culprits(ranks, hosts, coordinates)} vanished without closing"
+    summary = f"{attempt.who(ranks)} vanished without closing"
     message = f"{summary}. The others that were lost at the same time came back"
     return dataclasses.replace(alert, ranks=ranks, hosts=hosts, message=message, summary=summary)
 

@@ -15,7 +15,7 @@ import msgspec
 
 from distlog.job.threads import start_thread
 from distlog.run import codec, lock, manifest
-from distlog.run.records import Alert, Config, Message, Progress, Record, Row, RunInfo
+from distlog.run.records import Alert, Config, Message, Progress, Record, Row, RunInfo, count_of
 from distlog.run.writing import history
 from distlog.run.writing.appender import Appender
 from distlog.run.writing.provenance import launch_facts
@@ -255,7 +255,7 @@ class RunDirectory:
         self._set_config(described, self.config)
         used = [*(attempt["attempt"] for attempt in attempts), *(row.attempt for row in rows)]
         self.attempt = self._facts["attempt"] = max(used, default=-1) + 1
-        self.last_step = max(map(history.count_of, rows), default=0)
+        self.last_step = max(map(count_of, rows), default=0)
         self.has_rows = bool(rows)
         self.run_id, self.config = described["id"], described["config"]
         attempts.append(self._facts)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from distlog.run import codec, manifest
 from distlog.run.keys import PEAK_MEMORY, STEP_TIME, TOTALS
-from distlog.run.records import Row
+from distlog.run.records import Row, count_of
 
 _SIGNS_OF_STEPS = {STEP_TIME, PEAK_MEMORY, *TOTALS}
 # A row can be corrected after later ones were written, but by no more than this many values.
@@ -27,11 +27,6 @@ class Earlier(NamedTuple):
     totals: Mapping[str, float] = {}
     last_amounts: Mapping[str, float] = {}
     last_steps: int = 1
-
-
-def count_of(row: Row) -> int:
-    """How far training had got: a point may be for a later step."""
-    return row.step if row.logged_at is None else row.logged_at
 
 
 def last_rows(directory: Path) -> list[Row]:

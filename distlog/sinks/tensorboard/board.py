@@ -26,7 +26,18 @@ from distlog.run.config import flatten
 from distlog.run.reading.columns import ATTACHED, Series
 from distlog.run.reading.history import History, Item
 from distlog.run.reading.run import history_of, read
-from distlog.run.records import Alert, Config, Histogram, Media, Record, Row, RunInfo, Table, Text
+from distlog.run.records import (
+    Alert,
+    Config,
+    Histogram,
+    Media,
+    Record,
+    Row,
+    RunInfo,
+    Table,
+    Text,
+    count_of,
+)
 from distlog.sinks.formatting import cell, utf8
 from distlog.sinks.revisions import MISSING_KEY, Marks, Ordinals, missing_ranks
 from distlog.sinks.tensorboard.event_log import Curve, EventLog, TagPoint, Value
@@ -143,8 +154,7 @@ class _Resume:
             self._is_inferred = True
             self._hide_by_key(self._first_steps)
         elif isinstance(record, Row):
-            count = step if record.logged_at is None else record.logged_at
-            if record.phase is None and count > progress.start_step:
+            if record.phase is None and count_of(record) > progress.start_step:
                 self._hide_after(progress.start_step or -1)
             else:
                 self.spare(step, [_tag(key, keys) for key in keys])
