@@ -107,6 +107,9 @@ class StoreFinder:
             return self.connect(prefix, world_size, timeout)
         return None
 
+    def has_store(self, world_size: int) -> bool:
+        return self._find() is not None or self._agent_serves(world_size)
+
     def _agent_serves(self, world_size: int) -> bool:
         """Whether this process is one of torchrun's ranks, and the job is torchrun's job."""
         if not (_has_agent_store() and os.environ.get("WORLD_SIZE") == str(world_size)):

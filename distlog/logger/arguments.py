@@ -44,6 +44,7 @@ class Options:
     signals: bool
     store_prefix: str
     row_timeout: float  # for a late rank; tests make it shorter than `timeout`
+    is_attached: bool = False  # then any of its ranks may stay away
     formulas: dict[str, Callable[[Mapping[str, float]], Any]] = dataclasses.field(
         default_factory=dict
     )

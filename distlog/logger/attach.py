@@ -27,4 +27,6 @@ def attach(directory: str | os.PathLike[str], name: str, **options: Any) -> Logg
     readable = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60]
     # A new folder each time, so that there is no lock to share and no attempt to resume.
     folder = run_directory(directory) / ATTACHED_FOLDER / f"{readable}-{secrets.token_hex(4)}"
-    return Logger(folder, name=name, **{"sinks": "console", **options})
+    log = Logger(folder, name=name, **{"sinks": "console", **options})
+    log._runtime.adjust(is_attached=True)
+    return log

@@ -7,6 +7,7 @@ import os
 import queue
 import socket
 import time
+from collections.abc import Callable
 
 from distlog.job.device import streams
 from distlog.job.mesh import place_of, visible_copies
@@ -36,7 +37,9 @@ from distlog.logger.send.partial import Totals
 from distlog.logger.send.sender import Bystander, Role, Sender
 from distlog.logger.write.attempt import OwnAttempt
 from distlog.logger.write.inbox import Inbox
+from distlog.logger.write.stand_in import StandIn
 from distlog.logger.write.writer import Writer
+from distlog.media.draft import Files
 from distlog.primitives.every import Every
 from distlog.run.writing.directory import Facts
 
@@ -54,6 +57,8 @@ class Live:
     ) -> None:
         """Raises, having started nothing, for wrong ranks or mesh, or another job's directory."""
         own, size, local = identity
+        if options.is_attached and not (options.ranks or finder.has_store(size)):
+            options = dataclasses.replace(options, ranks=(own,))  # such ranks can never meet
         ranks = options.ranks or tuple(range(size))
         if ranks[-1] >= size:
             raise ValueError(
@@ -72,6 +77,7 @@ class Live:
         self._intake = intake
         self._attempt: OwnAttempt | None = None
         self._writer: Writer | None = None
+        self._stand_in: StandIn | None = None
 
         intake.rank = own
         clock, stderr = RunningClock(), Stderr()
@@ -82,15 +88,18 @@ class Live:
             functools.partial(finder.connect_apart, *where),
         )
         hello = self._hello(options.every)
+        start_writer = functools.partial(
+            self._start_writer, options, size, hello, connections, stderr
+        )
         role: Role
         if self.is_writer:
-            role = self._writer = self._start_writer(
-                options, size, hello, connections, clock, stderr
-            )
+            role = self._writer = start_writer(intake, clock, self.media.accept)
             rank_log.settle(None)
         elif self.ranks:
             outbox = Outbox(own, ranks, connections, clock, intake.wake)
             role = Sender(options, intake, outbox, rank_log, stderr)
+            if options.is_attached:
+                self._stand_in = StandIn(own, outbox, connections, start_writer)
         else:
             role, recorder.events = Bystander(stderr), DiscardedEvents()
             rank_log.settle(None)
@@ -169,6 +178,9 @@ class Live:
 
     def finish_closing(self, ending: Ending) -> None:
         self._dispatcher.end(ending)  # in case Ctrl-C cut `begin_closing` short
+        stand_in, self._stand_in = self._stand_in, None
+        if stand_in:
+            start_thread("stand-in", stand_in.serve, ending).join(ending.time_left())
         self._dispatcher.join(ending)
         self.has_stopped = True
         self.media.close()
@@ -192,17 +204,19 @@ class Live:
         size: int,
         hello: Hello,
         connections: Connections,
-        clock: RunningClock,
         stderr: Stderr,
+        intake: Intake,
+        clock: RunningClock,
+        on_files: Callable[[Files], None],
     ) -> Writer:
         progress = functools.partial(self._recorder.progress, options.total_steps)
-        self._attempt = attempt = OwnAttempt(options, size, progress, self._intake, stderr)
+        self._attempt = attempt = OwnAttempt(options, size, progress, intake, stderr)
         inbox, every = None, options.every
         if len(self.ranks) > 1:
             schedule = every.n, bool(every.warmup), bool(every.first)
             welcome = Welcome(str(options.directory), attempt.info.run_id, schedule)
-            inbox = Inbox(self.ranks, welcome, connections, clock, self._intake.wake)
-        return Writer(options, self.ranks, hello, self._intake, attempt, inbox, self.media.accept)
+            inbox = Inbox(self.ranks, welcome, connections, clock, intake.wake)
+        return Writer(options, self.ranks, hello, intake, attempt, inbox, on_files)
 
     def _hello(self, every: Every) -> Hello:
         visible = visible_copies() if self.place is None and len(self.ranks) > 1 else None

@@ -150,7 +150,7 @@ class Runtime:
         self.intake = Intake(lambda: self.recorder.count)
 
     def adjust(self, **changes: Any) -> None:
-        """Change options that no argument sets, before the start. It is a seam for tests."""
+        """Change options that no argument sets, before the start."""
         assert isinstance(self.stage, NotStarted)
         self.options = dataclasses.replace(self.options, **changes)
 

@@ -178,6 +178,39 @@ def test_a_ranks_children_log_alone_and_a_jobs_ranks_are_merged():
     assert (series, alerts) == ({"loss": {1: 2, 2: 2}, "from_job": {2: 5}, **children}, [])
 
 
+def attach_on_some(rank, chosen):
+    if rank in chosen:
+        with distlog.attach("run", "eval", timeout=9, every=1, sinks=()) as other:
+            other.scalar("score", rank + 1, step=5)
+            other.scalar("samples", 10, op="sum", step=5)
+            other.images("seen", torch.zeros(1, 3, 4, 4), step=5, from_ranks=[chosen[-1]])
+            other.scalar("stepped", 1, op="sum")
+            other.step()
+    dist.barrier()
+    run = distlog.read("run")
+    series = {key: run.series(key) for key in ("score", "samples", "stepped")}
+    return series, list(run.media(f"seen/rank{chosen[-1]}")), [row.missing for row in run.rows]
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("chosen", [[0], [2], [1, 2]])
+def test_any_of_a_jobs_ranks_may_attach_without_the_others(chosen):
+    with Job(3, attach_on_some, chosen) as job:
+        series, media, missing = job.results()[0]
+    count = len(chosen)
+    score = {5: sum(chosen) / count + 1}
+    assert series == {"score": score, "samples": {5: 10 * count}, "stepped": {1: count}}
+    assert media == [5] and not any(missing)
+    assert "without delivering" not in "".join(job.outputs)
+
+
+def test_a_rank_with_no_store_attaches_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "3")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    score(tmp_path, "score", 0.5, 7)
+    assert (distlog.rank(), written(tmp_path, "score")) == (3, {7: 0.5})
+
+
 def test_tensorboard_agrees_with_the_directory_over_a_resume(tmp_path):
     with quiet(tmp_path, sinks="tensorboard") as log:
         train(log, 4)

@@ -58,6 +58,7 @@ class Writer:
         self.schedule = options.every
         self._rank = ranks[0]
         self._timeout = options.timeout
+        self._is_attached = options.is_attached
         self._intake = intake
         self._attempt = attempt
         self._outputs = attempt.outputs
@@ -152,6 +153,11 @@ class Writer:
             self._roster.stages[rank] = place.stage
         self.watch.alert(mesh_findings(self._copies.note(rank, place, hello.visible_copies)))
 
+    def _take_deliveries(self) -> None:
+        for delivery in self._inbox.take() if self._inbox else ():
+            self._take(delivery)
+            self._let_training_run()
+
     def _take(self, delivery: Delivery) -> None:
         for rank in delivery.malformed:
             self.watch.malformed(rank, ValueError("it is not a distlog message"))
@@ -209,9 +215,7 @@ class Writer:
 
     def _write_rows(self, *, final: bool = False, blames: bool = True) -> None:
         now, polled = self._now, self._inbox.polled if self._inbox else self._now
-        for delivery in self._inbox.take() if self._inbox else ():
-            self._take(delivery)
-            self._let_training_run()
+        self._take_deliveries()
         if self._named_hosts < len(self._roster.hosts):
             self._named_hosts = len(self._roster.hosts)
             self._attempt.note_ranks(self._roster.hosts, self._roster.places)
@@ -339,6 +343,8 @@ class Writer:
     def close(self, ending: Ending, drain: Callable[[], None]) -> None:
         if self._inbox:
             self._inbox.close(min(ending.time_left() / 2, 1 + self._inbox.interval))
+        if self._is_attached:
+            self._forget_strangers()
         self._write_rows(final=True, blames=ending.status == "finished")
         drain()
         self._outputs.to_disk(Facts({"status": ending.status, "ended": time.time()}))
@@ -349,6 +355,19 @@ class Writer:
             self._inbox.link.stop(min(ending.time_left(), 1 + self._inbox.interval))
         if (absent := self._roster.present) and ending.status == "finished":
             ending.losses.append(f"whatever {name_ranks(absent)} had not sent yet")
+
+    def _forget_strangers(self) -> None:
+        """Ranks that never attached owe nothing."""
+        self._take_deliveries()
+        roster = self._roster
+        for rank in roster.present - roster.hosts.keys():
+            roster.leave(rank)
+        if roster.hosts and len(roster.hosts) < len(roster.heard):
+            self._intake.say(
+                "warning",
+                f"only {name_ranks(roster.hosts)} attached, and waited for the job's others; "
+                "ranks= names those to wait for",
+            )
 
     def _let_training_run(self) -> None:
         # Left alone, Python would make the training thread wait 5 ms for the GIL at every op.
