@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from distlog.job.naming import name_ranks
 from distlog.logger.health.spikes import Spike, SpikeDetector, Window
-from distlog.logger.write.automatic import ByRank
+from distlog.logger.write.by_rank import ByRank
 from distlog.logger.write.roster import Roster
 from distlog.logger.write.rows import DraftRow, Finding
 from distlog.primitives.stats import tables
@@ -94,12 +94,12 @@ class SpikeWatch:
         if len(self._detectors) > _MOST_WATCHED_KEYS:
             self._detectors.clear()
         found = []
-        for key, by_rank in row.automatic.watched.items():
-            each = by_rank.values()
-            moves = sum([one.steps - 1 for one in each])
+        for key, (_, each) in row.automatic.watched.items():
+            steps = [one.steps for one in each]
+            moves = sum(steps) - len(steps)
             window = Window(
                 step=row.heading.step,
-                steps=max([one.steps for one in each]),
+                steps=max(steps),
                 mean=sum([one.total for one in each]) / sum([one.weight for one in each]),
                 highest=row.automatic.values[f"{key}_max"],
                 highest_step=int(row.automatic.values[f"{key}_max_step"]),
@@ -117,7 +117,7 @@ def _spike_finding(row: DraftRow, key: str, spike: Spike) -> Finding:
     usual = number(spike.usual)
     if spike.is_lasting:  # a mean over all ranks, so none is singled out
         message = f"{key!r} has risen to {value} since step {spike.since}, from about {usual}"
-        ranks = sorted(row.automatic.watched[key])
+        ranks = sorted(row.automatic.watched[key].ranks)
         return Finding("spike", message, ranks, key=key, since=spike.since)
     rank = int(row.automatic.values[f"{key}_max_rank"])
     step = int(row.automatic.values[f"{key}_max_step"])
@@ -136,12 +136,12 @@ class StragglerWatch:
             return []
         slow = []
         if len(row.reports) > 1 and len(automatic.timings) > 1:
-            times = {key: _as_dict(automatic.by_rank[key]) for key in automatic.timings}
+            times = {key: automatic.by_rank[key].as_dict() for key in automatic.timings}
             slow = slow_ranks(times, self._roster.stages, automatic.waited)
         blames = self._episodes.see(slow, first_step=row.heading.count + 1)
         return [self._finding(blame, automatic.by_rank) for blame in blames]
 
-    def _finding(self, blame: Blame, by_rank: dict[str, ByRank]) -> Finding:
+    def _finding(self, blame: Blame, by_rank: dict[str, ByRank[float]]) -> Finding:
         key, excess, usual = blame.slow
         ranks = list(excess)
         worst = max(ranks, key=excess.__getitem__)
@@ -155,14 +155,10 @@ class StragglerWatch:
         return Finding("straggler", message, ranks, key=key, since=blame.since, summary=summary)
 
 
-def _as_dict(by_rank: ByRank | None) -> dict[int, float]:
-    return dict(zip(*by_rank, strict=True)) if by_rank else {}
-
-
-def _card(by_rank: dict[str, ByRank], rank: int) -> str:
+def _card(by_rank: dict[str, ByRank[float]], rank: int) -> str:
     """What `system=True` knows of this rank's card."""
-    clocks = _as_dict(by_rank.get("system/gpu_mhz"))
-    throttled = _as_dict(by_rank.get("system/gpu_throttled"))
+    clocks = by_rank.get("system/gpu_mhz", ByRank([], [])).as_dict()
+    throttled = by_rank.get("system/gpu_throttled", ByRank([], [])).as_dict()
     said = []
     if rank in clocks:
         said.append(f"ran at {clocks.pop(rank):,.0f} MHz")

@@ -1,17 +1,15 @@
 """Partial results. One rank's window is one, and merging any of them gives another."""
 
 import enum
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, TypeAlias, TypeVar
+from typing import Annotated, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from distlog.primitives.stats import tables
 from distlog.primitives.stats.tables import StateTable
 
-K = TypeVar("K")
-V = TypeVar("V")
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 # By unit. An integer past 64 bits, as a run's FLOPs soon are, crosses the store as its digits.
 ExactAmounts: TypeAlias = dict[str, int | float | Annotated[str, msgspec.Meta(pattern=r"^\d+$")]]
@@ -134,6 +132,8 @@ class Partial(msgspec.Struct):
     # The keys that a window has from one count only: that count, and whether its last step began
     # there. Such a key may belong at its count, and not in the window's row.
     lone: dict[str, tuple[int, bool]] = {}
+    # In a job with copies, tables stay apart until the row is finished, to be counted once then.
+    keeps_ranks_apart: bool = False
 
     @property
     def size(self) -> int:
@@ -145,20 +145,22 @@ class Partial(msgspec.Struct):
 
     def split(self, keys: set[str]) -> tuple["Partial", "Partial"]:
         """The values of these keys, and all else."""
-        chosen = Partial(self.senders, tables.select(self.tables, keys.__contains__))
-        for report in self.reports:
-            if broken := keys.intersection(report.broken):
-                chosen.reports.append(Report(report.rank, broken=tuple(broken)))
+        chosen = tables.select(self.tables, keys.__contains__)
+        reports = [
+            Report(report.rank, broken=tuple(broken))
+            for report in self.reports
+            if (broken := keys.intersection(report.broken))
+        ]
         others = tables.select(self.tables, lambda key: key not in keys)
         lone = {key: place for key, place in self.lone.items() if key not in keys}
-        return chosen, Partial(self.senders, others, self.reports, lone)
+        return (
+            replace(self, tables=chosen, reports=reports, lone={}),
+            replace(self, tables=others, lone=lone),
+        )
 
 
-def merge(parts: Sequence[Partial], *, keeps_ranks_apart: bool = False) -> Partial:
-    """One rank's parts must be in the order in which it recorded them.
-
-    In a job with copies, tables stay apart until the row is finished, to be counted once then.
-    """
+def merge(parts: Sequence[Partial]) -> Partial:
+    """One rank's parts must be in the order in which it recorded them."""
     if len(parts) == 1:
         return parts[0]
     senders = frozenset().union(*[part.senders for part in parts])
@@ -170,8 +172,9 @@ def merge(parts: Sequence[Partial], *, keeps_ranks_apart: bool = False) -> Parti
             before = by_rank.get(report.rank)
             by_rank[report.rank] = before.then(report) if before else report
         reports = list(by_rank.values())
-    merged = shared if keeps_ranks_apart else tables.merge(shared)
-    return Partial(senders, merged, reports, _lone_in_all(parts))
+    are_apart = any(part.keeps_ranks_apart for part in parts)
+    merged = shared if are_apart else tables.merge(shared)
+    return Partial(senders, merged, reports, _lone_in_all(parts), are_apart)
 
 
 def _lone_in_all(parts: Sequence[Partial]) -> dict[str, tuple[int, bool]]:
@@ -184,14 +187,6 @@ def _lone_in_all(parts: Sequence[Partial]) -> dict[str, tuple[int, bool]]:
             else:
                 lone[key] = min(place, lone[key])
     return lone
-
-
-def by_key(by_rank: Mapping[int, Mapping[str, V]]) -> dict[str, dict[int, V]]:
-    """Each key's value on the ranks that have it, with keys in the order that they first come."""
-    return {
-        key: {rank: own[key] for rank, own in by_rank.items() if key in own}
-        for key in dict.fromkeys(itertools.chain.from_iterable(by_rank.values()))
-    }
 
 
 def is_higher(value: float, other: float) -> bool:
@@ -211,5 +206,5 @@ def for_the_store(amounts: Mapping[str, float]) -> ExactAmounts:
     return {u: str(a) if type(a) is int and a >= 2**63 else a for u, a in amounts.items()}
 
 
-def as_numbers(amounts: Mapping[K, int | float | str]) -> dict[K, float]:
+def as_numbers(amounts: ExactAmounts) -> dict[str, float]:
     return {unit: int(a) if isinstance(a, str) else a for unit, a in amounts.items()}

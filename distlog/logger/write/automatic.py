@@ -1,10 +1,11 @@
 """From what each rank reports of itself to a row's automatic keys, and its values by rank."""
 
 import math
+import operator
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from distlog.logger.send.partial import Report, Watched, by_key
+from distlog.logger.send.partial import Report, Watched
+from distlog.logger.write.by_rank import ByRank, by_key
 from distlog.logger.write.copies import Copies
 from distlog.run.keys import PEAK_MEMORY, PEAK_MEMORY_RANK, STEP_TIME
 
@@ -12,22 +13,17 @@ _LOW_IS_BAD = {"system/gpu_mhz", "system/gpu_percent"}
 _ONLY_BY_RANK = {"system/gpu_throttled"}
 
 
-class ByRank(NamedTuple):
-    ranks: list[int]
-    values: list[float]
-
-
 class Automatic:
     def __init__(self) -> None:
         self.values: dict[str, float] = {}
-        self.by_rank: dict[str, ByRank] = {}
+        self.by_rank: dict[str, ByRank[float]] = {}
         self.timings: list[str] = []  # the keys of `by_rank` that are times, in the step's order
         self.waited = 0.0  # the most seconds per step that a rank waited for another's phase
-        self.watched: dict[str, dict[int, Watched]] = {}
+        self.watched: dict[str, ByRank[Watched]] = {}
 
-    def add_mean(self, key: str, by_rank: Mapping[int, float], *, low_is_bad: bool = False) -> None:
+    def add_mean(self, key: str, by_rank: ByRank[float], *, low_is_bad: bool = False) -> None:
         """The mean over ranks, and the worst rank."""
-        ranks, values = self.by_rank[key] = ByRank(list(by_rank), list(by_rank.values()))
+        ranks, values = self.by_rank[key] = by_rank
         worst = _highest(ranks, [-value for value in values] if low_is_bad else values)
         end = "min" if low_is_bad else "max"
         self.values[key] = math.fsum(values) / len(ranks)
@@ -36,44 +32,42 @@ class Automatic:
 
 
 def summarise(reports: list[Report], phase: str, copies: Copies, *, is_whole: bool) -> Automatic:
-    found = Automatic()
+    found, ranks = Automatic(), [report.rank for report in reports]
     if not reports:
         return found
     if phase:
-        _add_phase_times(found, reports, phase)
+        _add_phase_times(found, ranks, reports, phase)
     else:
-        _add_step_times(found, reports, copies, is_whole)
-    for key, watched in by_key({report.rank: report.watched for report in reports}).items():
+        _add_step_times(found, ranks, reports, copies, is_whole)
+    for key, watched in by_key(ranks, [report.watched for report in reports]).items():
         _add_watched(found, key, watched)
-    for key, levels in by_key({report.rank: report.memory for report in reports}).items():
-        ranks, values = found.by_rank[key] = ByRank(list(levels), list(levels.values()))
-        top = _highest(ranks, values)
-        found.values[key] = values[top] if key.endswith("_mib") else int(values[top])
+    for key, levels in by_key(ranks, [report.memory for report in reports]).items():
+        found.by_rank[key], top = levels, _highest(*levels)
+        found.values[key] = levels.values[top] if key.endswith("_mib") else int(levels.values[top])
         if key == PEAK_MEMORY:
-            found.values[PEAK_MEMORY_RANK] = ranks[top]
-    for key, levels in by_key({report.rank: report.system for report in reports}).items():
+            found.values[PEAK_MEMORY_RANK] = levels.ranks[top]
+    for key, levels in by_key(ranks, [report.system for report in reports]).items():
         if key in _ONLY_BY_RANK:
-            found.by_rank[key] = ByRank(list(levels), list(levels.values()))
+            found.by_rank[key] = levels
         else:
             found.add_mean(key, levels, low_is_bad=key in _LOW_IS_BAD)
     return found
 
 
-def _add_phase_times(found: Automatic, reports: list[Report], phase: str) -> None:
-    calls = {report.rank: report.calls for report in reports}
-    for name, timers in by_key({report.rank: report.timers for report in reports}).items():
-        each_call = {rank: own / (calls[rank].get(name) or 1) for rank, own in timers.items()}
-        found.add_mean(f"{phase}/time/{name}", each_call)
+def _add_phase_times(found: Automatic, ranks: list[int], reports: list[Report], phase: str) -> None:
+    for name, timers in by_key(ranks, [report.timers for report in reports]).items():
+        calls = {report.rank: report.calls.get(name) or 1 for report in reports}
+        found.add_mean(f"{phase}/time/{name}", _divided(timers, calls))
     if seconds := {report.rank: report.seconds for report in reports if report.seconds}:
-        found.add_mean(f"{phase}/time/total", seconds)
+        found.add_mean(f"{phase}/time/total", ByRank([*seconds], [*seconds.values()]))
 
 
 def _add_step_times(
-    found: Automatic, reports: list[Report], copies: Copies, is_whole: bool
+    found: Automatic, ranks: list[int], reports: list[Report], copies: Copies, is_whole: bool
 ) -> None:
     steps = {report.rank: report.timed_steps or 1 for report in reports}
-    for name, timers in by_key({report.rank: report.timers for report in reports}).items():
-        found.add_mean(f"time/{name}", {rank: own / steps[rank] for rank, own in timers.items()})
+    for name, timers in by_key(ranks, [report.timers for report in reports]).items():
+        found.add_mean(f"time/{name}", _divided(timers, steps))
         found.timings.append(f"time/{name}")
     timed = [report for report in reports if report.timed_steps and report.seconds > 0]
     if not timed:
@@ -82,39 +76,42 @@ def _add_step_times(
     for rank, wait in _waits(timed).items():
         seconds[rank] -= wait
         found.waited = max(found.waited, wait / steps[rank])
-    found.add_mean(STEP_TIME, {rank: own / steps[rank] for rank, own in seconds.items()})
+    found.add_mean(STEP_TIME, _divided(ByRank([*seconds], [*seconds.values()]), steps))
     found.timings.append(STEP_TIME)
     # A rank's times can arrive after its values, and a rate without them would be too low.
-    if is_whole and all(report.rank in seconds for report in reports if report.steps):
+    if is_whole and seconds.keys() >= {report.rank for report in reports if report.steps}:
         _add_rates(found, timed, seconds, copies)
 
 
 def _add_rates(
     found: Automatic, timed: list[Report], seconds: dict[int, float], copies: Copies
 ) -> None:
-    rates = {
-        unit: copies.total({rank: amount / seconds[rank] for rank, amount in amounts.items()})
-        for unit, amounts in by_key({report.rank: report.amounts for report in timed}).items()
-    }
+    given = by_key([*seconds], [report.amounts for report in timed])
+    rates = {unit: copies.total(_divided(amounts, seconds)) for unit, amounts in given.items()}
     for unit in ("samples", "tokens"):
         if unit in rates:
             found.values[f"rate/{unit}"] = rates[unit]
-    # Copies give the whole model's FLOPs, and any one of them may, so all their devices count.
-    devices = timed if copies.exist else [report for report in timed if "flops" in report.amounts]
-    if "flops" in rates and all(report.peak_flops for report in devices):
-        found.values["rate/mfu"] = rates["flops"] / sum([one.peak_flops or 0 for one in devices])
+    if "flops" in rates:
+        # Copies give the whole model's FLOPs, and any one of them may, so all their devices count.
+        peaks = [one.peak_flops or 0 for one in timed if copies.exist or "flops" in one.amounts]
+        if all(peaks):
+            found.values["rate/mfu"] = rates["flops"] / sum(peaks)
 
 
-def _add_watched(found: Automatic, key: str, by_rank: dict[int, Watched]) -> None:
-    ranks, each = list(by_rank), list(by_rank.values())
+def _add_watched(found: Automatic, key: str, by_rank: ByRank[Watched]) -> None:
+    ranks, each = found.watched[key] = by_rank
     highest = [one.highest for one in each]
     top = _highest(ranks, highest)
-    found.watched[key] = by_rank
     found.by_rank[key] = ByRank(ranks, [one.total / one.weight for one in each])
     found.by_rank[f"{key}_max"] = ByRank(ranks, highest)
     found.values[f"{key}_max"] = highest[top]
     found.values[f"{key}_max_rank"] = ranks[top]
     found.values[f"{key}_max_step"] = each[top].highest_step
+
+
+def _divided(by_rank: ByRank[float], divisors: Mapping[int, float]) -> ByRank[float]:
+    ranks, values = by_rank
+    return ByRank(ranks, list(map(operator.truediv, values, map(divisors.__getitem__, ranks))))
 
 
 def _highest(ranks: list[int], values: list[float]) -> int:

@@ -1,17 +1,17 @@
 """Under model parallelism several ranks report the same samples, which must count once."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from distlog.job.mesh import Place
 from distlog.job.naming import name_ranks
+from distlog.logger.write.by_rank import ByRank
 from distlog.primitives.stats import tables
 from distlog.primitives.stats.tables import StateTable
 
-AmountsByUnit: TypeAlias = Mapping[str, Mapping[int, float]]  # and then by rank
 Visible: TypeAlias = tuple[str, int]  # a model-parallel dimension, and the first rank along it
 
 
@@ -74,36 +74,38 @@ class Copies:
                     return merged, self._multiplied(f"counts for {key!r}", [])
         return merged, None
 
-    def total(self, by_rank: Mapping[int, float]) -> float:
+    def total(self, by_rank: ByRank[float]) -> float:
         """Of one of `step()`'s amounts: each replica's, from whichever copy gave the most."""
         if not self.exist:
-            return sum(by_rank.values())
-        replica_of = self._replica_of.tolist()
+            return sum(by_rank.values)
         by_replica: dict[int, float] = {}
-        for rank, amount in by_rank.items():
-            if amount > by_replica.get(replica_of[rank], 0):
-                by_replica[replica_of[rank]] = amount
+        for replica, amount in zip(self._replicas(by_rank), by_rank.values, strict=True):
+            if amount > by_replica.get(replica, 0):
+                by_replica[replica] = amount
         return sum(by_replica.values())
 
-    def check_amounts(self, by_unit: AmountsByUnit) -> Doubt | None:
+    def check_amounts(self, by_unit: Mapping[str, ByRank[float]]) -> Doubt | None:
         """Copies should give equal amounts, and ranks that are not said to be copies should not."""
         if not (self.exist or self._suspect_dim):
             return None
-        replica_of = self._replica_of.tolist()
         for unit, by_rank in by_unit.items():
-            givers: dict[int, int] = {}  # the first of each replica
-            for rank, amount in by_rank.items():
-                if not amount or (other := givers.setdefault(replica_of[rank], rank)) == rank:
+            firsts: dict[int, tuple[int, float]] = {}  # of each replica, to give an amount
+            for replica, rank, amount in zip(self._replicas(by_rank), *by_rank, strict=True):
+                if not amount:
                     continue
-                are_equal = by_rank[other] == amount or math.isclose(
-                    by_rank[other], amount, rel_tol=1e-6
-                )
+                other, theirs = firsts.setdefault(replica, (rank, amount))
+                if other == rank:
+                    continue
+                are_equal = theirs == amount or math.isclose(theirs, amount, rel_tol=1e-6)
                 if self.exist and not are_equal:
                     return _differ(unit, (other, rank))
                 # Ranks that take care to count each token once may give equal shares of FLOPs.
                 if not self.exist and are_equal and (unit != "flops" or len(by_unit) == 1):
                     return self._multiplied(unit, (other, rank))
         return None
+
+    def _replicas(self, by_rank: ByRank[float]) -> Iterator[int]:
+        return map(self._replica_of.tolist().__getitem__, by_rank.ranks)
 
     def _multiplied(self, what: str, ranks: Iterable[int]) -> Doubt:
         message = (

@@ -25,18 +25,18 @@ class PendingRow:
     shown: dict[str, float] = dataclasses.field(default_factory=dict)  # what sinks have had
     shown_missing: frozenset[int] = frozenset()
 
-    def add(self, partial: Partial, now: float, keeps_ranks_apart: bool) -> None:
+    def add(self, partial: Partial, now: float) -> None:
         self.parts.append(partial)
         self.senders |= partial.senders
         self.last_seen = now
         if len(self.parts) > _MOST_PARTS:
-            self.parts = [merge(self.parts, keeps_ranks_apart=keeps_ranks_apart)]
+            self.parts = [merge(self.parts)]
 
     def keys(self) -> set[str]:
         held = [self.written, *self.parts]
         return {key for part in held if part for key in part.keys()}  # noqa: SIM118
 
-    def write(self, missing: frozenset[int], keeps_ranks_apart: bool) -> "Ready":
+    def write(self, missing: frozenset[int]) -> "Ready":
         """Take in the new parts."""
         parts, self.parts = self.parts, []  # first, so that a bug in the merge costs only these
         is_first, is_changed = self.written is None, bool(parts) or missing != self.missing
@@ -44,7 +44,7 @@ class PendingRow:
         if self.written:
             parts.insert(0, self.written)
         self.written = Partial(frozenset(), [])
-        self.written = merge(parts, keeps_ranks_apart=keeps_ranks_apart)
+        self.written = merge(parts)
         return Ready(self, is_first, is_changed)
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
-from distlog.job.notice import describe, internal_error
+from distlog.job.notice import describe
 from distlog.logger.health.row_watches import NonFiniteWatch, SpikeWatch, StragglerWatch
 from distlog.logger.send.partial import Kind
 from distlog.logger.write import rows
@@ -61,7 +61,7 @@ class Pipeline:
             try:
                 findings.extend(stage(row))
             except Exception as error:  # the row itself is still right
-                findings.append(Finding("internal", internal_error(error), once=repr(type(error))))
+                findings.append(Finding.of_a_fault(error))
         records = self._records(row, row.values)
         if ready.for_disk:
             by_rank = self._by_rank.add(heading, row.automatic.by_rank, ready.is_first)

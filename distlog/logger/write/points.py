@@ -27,12 +27,11 @@ class PointRow(PendingRow):
 
 
 class Points:
-    def __init__(self, roster: Roster, timeout: float, keeps_ranks_apart: bool = False) -> None:
+    def __init__(self, roster: Roster, timeout: float) -> None:
         self.timeout = timeout
         self.newly_late: list[tuple[int, list[int]]] = []  # steps and ranks, for the writer
         self.replaced: list[tuple[int, str]] = []  # steps and keys, for the writer
         self._roster = roster
-        self._keeps_ranks_apart = keeps_ranks_apart
         self._waiting: dict[PointName, PointRow] = {}  # for ranks, or to be shown to sinks
         self._kept: Kept[PointName, PointRow] = Kept(MOST_WHOLE, MOST_LACKING)
         self._forgotten: dict[PointName, frozenset[str]] = {}
@@ -58,7 +57,7 @@ class Points:
             # The ranks are logging it anew, so they are all waited for again.
             row.first_seen, row.count, row.senders = now, heading.count, set()
         row.count = max(row.count, heading.count)
-        row.add(partial, now, self._keeps_ranks_apart)
+        row.add(partial, now)
         self._waiting[name] = row
         return True
 
@@ -135,7 +134,7 @@ class Points:
         return self._waiting.get(name) or self._kept.rows.get(name)
 
     def _keep(self, name: PointName, row: PointRow, missing: frozenset[int]) -> Ready:
-        ready = row.write(missing, self._keeps_ranks_apart)
+        ready = row.write(missing)
         self._kept.keep(name, row)
         return ready
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from distlog.job.device.readback import Array
 from distlog.logger.send.partial import Heading
-from distlog.logger.write.automatic import ByRank
+from distlog.logger.write.by_rank import ByRank
 from distlog.run.writing.directory import RankValues
 
 MOST_UNMERGED = 64  # ranks
@@ -27,7 +27,7 @@ class _Merged:
     def cost(self) -> int:
         return 200 + sum(len(key) + _CELL * self._size for key in ("_ranks", *self._columns))
 
-    def add(self, step: int, by_rank: dict[str, ByRank]) -> None:
+    def add(self, step: int, by_rank: dict[str, ByRank[float]]) -> None:
         self.step, self.windows = step, self.windows + 1
         for key, (ranks, values) in by_rank.items():
             if key not in self._columns:
@@ -69,14 +69,13 @@ class RankValueLog:
         self._began = now
         self._spent = 0  # bytes
 
-    def add(self, name: Heading, by_rank: dict[str, ByRank], is_first: bool) -> list[RankValues]:
+    def add(
+        self, name: Heading, by_rank: dict[str, ByRank[float]], is_first: bool
+    ) -> list[RankValues]:
         """The lines to write at once."""
         if by_rank and not self._merges:
             ranks = sorted({rank for own in by_rank.values() for rank in own.ranks})
-            columns: dict[str, list[float | None]] = {
-                key: list(map(dict(zip(*own, strict=True)).get, ranks))
-                for key, own in by_rank.items()
-            }
+            columns = {key: [*map(own.as_dict().get, ranks)] for key, own in by_rank.items()}
             return [RankValues(name.step, name.phase or None, 1, ranks, columns)]
         if by_rank and is_first:
             with np.errstate(all="ignore"):

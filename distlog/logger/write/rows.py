@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from distlog.job.notice import internal_error
 from distlog.logger.send.partial import Heading, Partial, Report
 from distlog.logger.write.automatic import Automatic, summarise
 from distlog.logger.write.copies import Copies, Doubt
@@ -24,6 +25,10 @@ class Finding(NamedTuple):
     key: str | None = None
     since: int | None = None
     summary: str = ""
+
+    @classmethod
+    def of_a_fault(cls, error: Exception) -> "Finding":
+        return cls("internal", internal_error(error), once=repr(type(error)))
 
 
 @dataclasses.dataclass(slots=True)

@@ -19,9 +19,9 @@ from distlog.logger.send.partial import (
     Totals,
     add_amounts,
     as_numbers,
-    by_key,
     for_the_store,
 )
+from distlog.logger.write.by_rank import ByRank, by_key
 from distlog.logger.write.copies import Copies
 from distlog.logger.write.rows import DraftRow, Finding, mesh_findings
 from distlog.run.writing.history import Earlier
@@ -159,8 +159,11 @@ class RunningTotals:
         return guessed
 
 
-def _by_unit(by_rank: Mapping[int, ExactAmounts]) -> dict[str, dict[int, float]]:
-    return {unit: as_numbers(each) for unit, each in by_key(by_rank).items()}
+def _by_unit(by_rank: Mapping[int, ExactAmounts]) -> dict[str, ByRank[float]]:
+    return {
+        unit: ByRank(ranks, [int(one) if isinstance(one, str) else one for one in amounts])
+        for unit, (ranks, amounts) in by_key([*by_rank], by_rank.values()).items()
+    }
 
 
 def _span(after: int, last: int) -> str:

@@ -36,18 +36,13 @@ class WindowRow(PendingRow):
 
 class Windows:
     def __init__(
-        self,
-        roster: Roster,
-        timeout: float,
-        point_keys: Callable[[int], Collection[str]],
-        keeps_ranks_apart: bool = False,
+        self, roster: Roster, timeout: float, point_keys: Callable[[int], Collection[str]]
     ) -> None:
         """`point_keys` gives the keys that have a point at a step."""
         self.timeout = timeout
         self.newly_late: list[tuple[int, list[int]]] = []  # steps and ranks, for the writer
         self._roster = roster
         self._point_keys = point_keys
-        self._keeps_ranks_apart = keeps_ranks_apart
         self._waiting: dict[Slot, WindowRow] = {}
         self._kept: Kept[Slot, WindowRow] = Kept(MOST_WHOLE, MOST_LACKING)
         self._steps: list[int] = []  # of all windows' rows here, in order
@@ -61,7 +56,7 @@ class Windows:
         if heading.step <= self._forgotten_step and not self._find(slot):
             return False
         row = self._open(heading, now)
-        row.add(partial, now, self._keeps_ranks_apart)
+        row.add(partial, now)
         row.is_short &= heading.is_short
         # A late rank has caught up once waiting for it would have paid off with time to spare.
         if roster.late and now - row.first_seen < self.timeout / 2:
@@ -201,7 +196,7 @@ class Windows:
         else:
             missing = self._still_missing(row)
         parts, row.joined, row.parts = row.joined + row.parts, [], []
-        new = merge(parts, keeps_ranks_apart=self._keeps_ranks_apart)
+        new = merge(parts)
         if slot[1] is Kind.WINDOW:
             moves = self._moves(row, new)
             targets = {(count, Kind.AFTER): keys for count, keys in moves.items()}
@@ -248,6 +243,6 @@ class Windows:
         return self._keep(slot, row, missing)
 
     def _keep(self, slot: Slot, row: WindowRow, missing: frozenset[int]) -> Ready:
-        ready = row.write(missing, self._keeps_ranks_apart)
+        ready = row.write(missing)
         self._kept.keep(slot, row)
         return ready

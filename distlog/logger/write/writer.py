@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from distlog.job.naming import name_ranks
-from distlog.job.notice import internal_error
 from distlog.job.ranks import has_process_group, world_size
 from distlog.logger.arguments import Options
 from distlog.logger.ending.ending import Ending
@@ -69,10 +68,8 @@ class Writer:
 
         self._roster = roster = Roster(ranks, max(options.timeout, 2 * mailbox.lag(len(ranks))))
         self._copies = copies = Copies(ranks[-1], own.place, own.visible_copies)
-        self._points = Points(roster, options.row_timeout, copies.keeps_ranks_apart)
-        self._windows = Windows(
-            roster, options.row_timeout, self._points.keys_at, copies.keeps_ranks_apart
-        )
+        self._points = Points(roster, options.row_timeout)
+        self._windows = Windows(roster, options.row_timeout, self._points.keys_at)
         self._checkpoints = Checkpoints(roster)
         self.totals = RunningTotals(ranks, copies, may_hide_rows=is_interactive())
         self._pipeline = Pipeline(
@@ -101,6 +98,7 @@ class Writer:
     # What ranks send
 
     def send_partial(self, heading: Heading, partial: Partial) -> None:
+        partial.keeps_ranks_apart = self._copies.keeps_ranks_apart
         self.watch.see_partial(heading, partial, self._now)
         if heading.kind is Kind.POINT:
             is_taken = self._points.add(heading, partial, self._now)
@@ -246,9 +244,7 @@ class Writer:
                     self._let_training_run()
                 return
             except Exception as error:
-                self.watch.alert(
-                    [Finding("internal", internal_error(error), once=repr(type(error)))]
-                )
+                self.watch.alert([Finding.of_a_fault(error)])
 
     def _is_in_a_phase(self, checkpoint: Checkpoint) -> bool:
         return self._points.is_underway(checkpoint.request.step, checkpoint.replies, self._now)

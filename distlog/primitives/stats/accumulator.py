@@ -130,10 +130,10 @@ class Accumulator:
         lane = _reserved_lane(reserved_key, snapshot.form)
         self._append([(lane, snapshot.values, None)], 1)
 
-    def take(self, *, fence: bool = True) -> Batch:
+    def take(self) -> Batch:
         """All that was recorded since the last take. Never waits. Only the fence calls a device."""
         batch = self._batch
-        if fence and batch.unfenced:
+        if batch.unfenced:
             batch.put_fence()
         self._fold_at = CAPACITY
         self._batch = Batch()

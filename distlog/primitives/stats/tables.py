@@ -92,14 +92,20 @@ def sums(totals: Mapping[str, float]) -> list[StateTable]:
 
 def merge(tables: Iterable[StateTable]) -> list[StateTable]:
     """One merged table for each op, and each set of copies. Later tables hold later samples."""
-    alike: dict[tuple[str, int], list[StateTable]] = {}
-    for table in tables:
-        alike.setdefault((table.op, table.copies), []).append(table)
+    alike = _by_op_and_copies(tables)
     return [_collapsed(own[0]) if len(own) == 1 else _merge_alike(own) for own in alike.values()]
 
 
+def _by_op_and_copies(tables: Iterable[StateTable]) -> dict[tuple[str, int], list[StateTable]]:
+    alike: dict[tuple[str, int], list[StateTable]] = {}
+    for table in tables:
+        alike.setdefault((table.op, table.copies), []).append(table)
+    return alike
+
+
 def _merge_alike(tables: list[StateTable]) -> StateTable:
-    runs = itertools.groupby(tables, lambda table: table.keys)
+    # Each is collapsed first, since joining thousands of ranks' lines would copy them all.
+    runs = itertools.groupby(map(_collapsed, tables), lambda table: table.keys)
     tables = [_collapsed(_joined(list(run), 0)) for _, run in runs]
     if len(tables) == 1:
         return tables[0]
@@ -172,9 +178,7 @@ def count_once(
 
     Each part must be one rank's. Also gives two ranks for each key whose copies' sums differ.
     """
-    alike: dict[tuple[str, int], list[StateTable]] = {}
-    for table in tables:
-        alike.setdefault((table.op, table.copies), []).append(table)
+    alike = _by_op_and_copies(tables)
     for op, copies in [name for name in alike if name[1]]:
         own, _ = _one_copy(alike.pop((op, copies)), np.zeros_like(replica_of))
         alike.setdefault((op, 0), []).extend(table._replace(copies=0) for table in own)

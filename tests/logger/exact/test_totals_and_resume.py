@@ -8,7 +8,7 @@ import pytest
 import distlog
 from distlog import sinks
 from distlog.logger.send.partial import Heading
-from distlog.logger.write.automatic import ByRank
+from distlog.logger.write.by_rank import ByRank
 from distlog.logger.write.rank_values import RankValueLog
 from distlog.run import codec
 from tests.support.logs import alerts, quiet, written

@@ -41,7 +41,7 @@ def test_only_what_the_device_has_finished_is_delivered(fake_device):
     accumulator.add("device", torch.tensor(3.0), None, "sum")
     accumulator.add("host", 1.0, None, "sum")
     fake_device.capturing = True  # so that any device call fails
-    unfenced = accumulator.take(fence=False)
+    unfenced = accumulator.batch
     fake_device.stream.run()
     assert fenced.has_arrived() and unfenced.has_arrived()
     assert values_of(fenced, unfenced) == {"host": 2, "device": 2}
