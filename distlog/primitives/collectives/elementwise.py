@@ -1,9 +1,8 @@
 """Reducing tensors over ranks element by element, with all-reduces of int64 and float64."""
 
 import math
-import numbers
-from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,20 +10,26 @@ import torch.distributed as dist
 
 from distlog.job.checks import MAX_KEYS, check_key
 from distlog.job.device import streams
-from distlog.job.device.tensors import copies_of, real_tensor
-from distlog.job.errors import RankMismatchError
+from distlog.job.device.tensors import copies_of, widened
 from distlog.primitives.collectives.exchange import HOST, Wire, all_reduce, wire_for
-from distlog.primitives.collectives.rollcall import Group, agree, contrast, members, process_group
+from distlog.primitives.collectives.rollcall import (
+    Group,
+    agree,
+    members,
+    process_group,
+    require_same,
+)
 from distlog.primitives.stats import samples
 from distlog.primitives.stats.kinds import KINDS
 
-_LONE_KEY = "value"
+LONE_KEY = "value"  # of a value that came without a dict
 _LOWEST = -(2**63)
 _HIGHEST = 2**63 - 1
 
-# One key's reduction yields tensors, is sent them reduced over ranks, and returns its result.
-# That lets all keys share the same all-reduces.
-_Steps: TypeAlias = Generator[list[torch.Tensor], list[torch.Tensor], torch.Tensor]
+
+class _Weighted(NamedTuple):
+    values: torch.Tensor
+    weights: torch.Tensor  # 0-d, or a mask
 
 
 class _KeyFacts(NamedTuple):
@@ -52,8 +57,8 @@ def reduce_elementwise(
     """
     group = process_group(group, "reduce")
     ranks = members(group, "reduce")
-    named = values if isinstance(values, Mapping) else {_LONE_KEY: values}
-    own: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+    named = values if isinstance(values, Mapping) else {LONE_KEY: values}
+    own: dict[str, _Weighted] = {}
 
     def describe_own() -> list[Any]:
         if op not in KINDS:
@@ -63,7 +68,7 @@ def reduce_elementwise(
         weights, forms = _read_weight(weight), {}
         for key, value in named.items():
             tensor = _read(value, f"the value of {check_key(key)!r}")
-            own[key] = tensor, weights
+            own[key] = _Weighted(tensor, weights)
             forms[key] = _describe(key, value, tensor, weights, op, len(ranks))
         return [op, "a dict" if named is values else "a lone value", forms]
 
@@ -74,24 +79,27 @@ def reduce_elementwise(
     reduced: dict[str, torch.Tensor] = {}
     for on_accelerator in sorted({form.on_accelerator for form in forms.values()}):
         wire = wire_for(group, devices, on_accelerator) if len(ranks) > 1 else None
-        steps = {
-            key: _start(key, form, own.get(key), op, place, wire)
+        parts = {
+            key: _own_part(form, own.get(key), wire)
             for key, form in forms.items()
             if form.on_accelerator == on_accelerator
         }
-        reduced |= _run_together(steps, op, wire)
+        if op in ("mean", "sum"):
+            reduced |= _add(parts, forms, op, wire)
+        else:
+            reduced |= _choose(parts, op, place, wire)
 
     def restore(key: str, form: _KeyFacts) -> Any:
         kind = _kind(named[key]) if key in own else form.kind
         if kind != "tensor":
             return reduced[key].cpu().numpy() if kind == "array" else reduced[key].tolist()
         if key in own:
-            return reduced[key].to(own[key][0].device)
+            return reduced[key].to(own[key].values.device)
         accelerator = devices[0] if devices else streams.active_accelerator() or reduced[key].device
         return reduced[key].to(accelerator if form.on_accelerator else HOST)
 
     results = {key: restore(key, form) for key, form in forms.items()}
-    return results if named is values else results[_LONE_KEY]
+    return results if named is values else results[LONE_KEY]
 
 
 def _kind(value: object) -> str:
@@ -102,15 +110,10 @@ def _kind(value: object) -> str:
 
 def _read(value: Any, what: str) -> torch.Tensor:
     too_large = f"reduce: {what} does not fit in int64; pass it as a float"
-    if isinstance(value, numbers.Integral | np.bool_):
-        if not _LOWEST <= int(value) <= _HIGHEST:
-            raise ValueError(too_large)
-        return torch.tensor(int(value), device=HOST)
-    if isinstance(value, numbers.Real):
-        return torch.tensor(float(value), dtype=torch.float64, device=HOST)
-    if isinstance(value, list | tuple):
-        value = samples.checked(value, f"reduce: {what}")
-    tensor = real_tensor(value, f"reduce: {what}")
+    checked = samples.checked(value, f"reduce: {what}")
+    if isinstance(checked, int) and not _LOWEST <= checked <= _HIGHEST:
+        raise ValueError(too_large)
+    tensor = widened(samples.as_tensor(checked))
     if tensor.is_meta:
         raise ValueError(f"reduce: {what} is on the meta device, so it has no values")
     if tensor.dtype == torch.uint64 and ((tensor := tensor.view(torch.int64)) < 0).any():
@@ -128,14 +131,7 @@ def _read_weight(weight: Any) -> torch.Tensor:
 def _describe(
     key: str, value: Any, tensor: torch.Tensor, weights: torch.Tensor, op: str, count: int
 ) -> _KeyFacts:
-    fits = weights.dim() == tensor.dim() and all(
-        size in (1, whole) for size, whole in zip(weights.shape, tensor.shape, strict=True)
-    )
-    if weights.dim() and not fits:
-        raise ValueError(
-            f"reduce: {key!r} has shape {tuple(tensor.shape)} but its weight has shape "
-            f"{tuple(weights.shape)}; give a number, or a mask whose sizes are the value's or 1"
-        )
+    samples.fitted(weights, tensor.shape, key, "weight")  # raises if it does not fit
     may_overflow = False
     if op in ("mean", "sum") and tensor.numel() and not tensor.is_floating_point():
         largest = max(-int(tensor.min()), int(tensor.max()))
@@ -153,20 +149,23 @@ def _describe(
     )
 
 
+def require_same_call(cards: dict[int, Any], call: str) -> None:
+    """A reduction's card begins with its op, and with whether it has a dict or a lone value."""
+    require_same(((rank, card[0]) for rank, card in cards.items()), f"{call}: op is")
+    require_same(((rank, card[1]) for rank, card in cards.items()), f"{call}: the input is")
+
+
 def _decide(cards: dict[int, Any]) -> dict[str, _KeyFacts]:
-    for index, what in enumerate(("op", "the input")):
-        if differing := contrast((rank, card[index]) for rank, card in cards.items()):
-            raise RankMismatchError(f"reduce: {what} is {differing}; pass the same on all")
+    require_same_call(cards, "reduce")
     holders: dict[str, dict[int, _KeyFacts]] = {}
     for rank, card in cards.items():
         for key, fields in card[2].items():
             holders.setdefault(key, {})[rank] = _KeyFacts(*fields)
     joined = {}
     for key, forms in holders.items():
-        if shapes := contrast((rank, tuple(form.shape)) for rank, form in forms.items()):
-            raise RankMismatchError(
-                f"reduce: {key!r} has shape {shapes}; elementwise=True needs one shape on all ranks"
-            )
+        shapes = ((rank, tuple(form.shape)) for rank, form in forms.items())
+        fix = "elementwise=True needs one shape on all ranks"
+        require_same(shapes, f"reduce: {key!r} has shape", fix)
         kinds, dtypes, (shape, *_), *flags, _, _ = zip(*forms.values(), strict=True)
         firsts = {form.copies: rank for rank, form in sorted(forms.items(), reverse=True)}
         spare = [rank for rank, form in forms.items() if form.copies and firsts[form.copies] < rank]
@@ -177,73 +176,90 @@ def _decide(cards: dict[int, Any]) -> dict[str, _KeyFacts]:
     return joined
 
 
-def _start(
-    key: str,
-    form: _KeyFacts,
-    held: tuple[torch.Tensor, torch.Tensor] | None,
-    op: str,
-    place: int,
-    wire: Wire | None,
-) -> _Steps:
+def _own_part(form: _KeyFacts, held: _Weighted | None, wire: Wire | None) -> _Weighted:
+    """In the dtype and shape that all ranks use. A rank that lacks the key has weight 0."""
     dtype = getattr(torch, form.dtype)
     if form.spare and dist.get_rank() in form.spare:
         held = None
-    # A rank that lacks the key takes part with weight 0.
-    tensor, weights = held or (torch.zeros((), dtype=dtype, device=HOST),) * 2
-    home = wire.home if wire else tensor.device if streams.has_float64(tensor) else HOST
-    tensor = tensor.to(home).to(dtype).expand(form.shape)
-    weights = weights.to(home).expand(form.shape if form.has_mask else ())
-    if op in ("mean", "sum"):
-        return _add(key, form, tensor, weights, op)
-    return _choose(tensor, weights != 0, op, place)
+    values, weights = held or (torch.zeros((), dtype=dtype, device=HOST),) * 2
+    home = wire.home if wire else values.device if streams.has_float64(values) else HOST
+    return _Weighted(
+        values.to(home).to(dtype).expand(form.shape),
+        weights.to(home).expand(form.shape if form.has_mask else ()),
+    )
 
 
-def _add(key: str, form: _KeyFacts, tensor: torch.Tensor, weights: torch.Tensor, op: str) -> _Steps:
-    def terms(dtype: torch.dtype) -> torch.Tensor:
-        # A NaN times 0 is still NaN.
-        return (tensor.to(dtype) * weights.to(dtype)).masked_fill_(weights == 0, 0)
-
-    is_whole = not (tensor.is_floating_point() or form.has_float_weight)
-    sent = [terms(torch.int64 if is_whole else torch.float64)]
-    if is_whole and form.may_overflow:
-        sent.append(terms(torch.float64))
-    if op == "mean":
-        sent.append(weights.double())
-    total, *rest = yield sent
-    if is_whole and form.may_overflow:
-        # int64 wraps around, so it is right whenever the true sum fits, which float64 shows.
-        has_wrapped = (rest[0] - total).abs() > 2.0**62
+def _add(
+    parts: dict[str, _Weighted], forms: dict[str, _KeyFacts], op: str, wire: Wire | None
+) -> dict[str, torch.Tensor]:
+    sums = {}
+    for key, part in parts.items():
+        is_whole = not (part.values.is_floating_point() or forms[key].has_float_weight)
+        sums[key, "total"] = _terms(part, torch.int64 if is_whole else torch.float64)
+        if is_whole and forms[key].may_overflow:
+            sums[key, "rough"] = _terms(part, torch.float64)
         if op == "mean":
-            total = torch.where(has_wrapped, rest[0], total.double())
-        elif has_wrapped.any():
-            raise OverflowError(f"reduce: the sum of {key!r} does not fit in int64; pass floats")
-    if op == "mean":
-        total = total.double() / rest[-1]
-    is_narrow = tensor.is_floating_point() and tensor.itemsize < 8
-    return total.to(torch.float32 if is_narrow else total.dtype, copy=True)
+            sums[key, "weight"] = part.weights.double()
+    _reduce_all(sums, dist.ReduceOp.SUM, wire)
+    results = {}
+    for key, (values, _) in parts.items():
+        total = sums[key, "total"]
+        if (rough := sums.get((key, "rough"))) is not None:
+            # int64 wraps around, so it is right whenever the true sum fits, which float64 shows.
+            has_wrapped = (rough - total).abs() > 2.0**62
+            if op == "mean":
+                total = torch.where(has_wrapped, rough, total.double())
+            elif has_wrapped.any():
+                raise OverflowError(
+                    f"reduce: the sum of {key!r} does not fit in int64; pass floats"
+                )
+        if op == "mean":
+            total = total.double() / sums[key, "weight"]
+        is_narrow = values.is_floating_point() and values.itemsize < 8
+        results[key] = total.to(torch.float32 if is_narrow else total.dtype, copy=True)
+    return results
 
 
-def _choose(tensor: torch.Tensor, counts: torch.Tensor, op: str, place: int) -> _Steps:
+def _terms(part: _Weighted, dtype: torch.dtype) -> torch.Tensor:
+    # A NaN times 0 is still NaN.
+    return (part.values.to(dtype) * part.weights.to(dtype)).masked_fill_(part.weights == 0, 0)
+
+
+def _choose(
+    parts: dict[str, _Weighted], op: str, place: int, wire: Wire | None
+) -> dict[str, torch.Tensor]:
     """Min, max and last are each a maximum of integers, since backends' maxima may drop a NaN."""
-    is_float = tensor.is_floating_point()
-    codes = _flip_negatives(tensor.double().view(torch.int64)) if is_float else tensor.long()
-    if op == "min":
-        codes = ~codes
-    if is_float:
-        codes = codes.masked_fill(tensor.isnan(), _HIGHEST)  # which also decodes to a NaN
-    claim = torch.where(counts, -place, _LOWEST)
-    if op == "last":
-        (winner,) = yield [claim]
-        (codes,) = yield [codes.masked_fill(claim != winner, _LOWEST)]
-    else:
-        winner, codes = yield [claim, codes.masked_fill(~counts, _LOWEST)]
-    if op == "min":
-        codes = ~codes
-    chosen = _flip_negatives(codes).view(torch.float64) if is_float else codes
-    chosen = chosen.to(tensor.dtype, copy=True)
-    if not (is_missing := winner == _LOWEST).any():
-        return chosen
-    return (chosen if is_float else chosen.double()).masked_fill_(is_missing, math.nan)
+    # Of the ranks that give an element any weight, the lowest has the highest claim.
+    claims = {key: torch.where(part.weights != 0, -place, _LOWEST) for key, part in parts.items()}
+    winners = dict(claims)
+    _reduce_all(winners, dist.ReduceOp.MAX, wire)
+    codes = {}
+    for key, (values, weights) in parts.items():
+        is_left_out = claims[key] != winners[key] if op == "last" else weights == 0
+        codes[key] = _encoded(values, op).masked_fill(is_left_out, _LOWEST)
+    _reduce_all(codes, dist.ReduceOp.MAX, wire)
+    results = {}
+    for key, (values, _) in parts.items():
+        chosen = _decoded(codes[key], op, values.dtype)
+        if (is_missing := winners[key] == _LOWEST).any():
+            chosen = chosen if chosen.is_floating_point() else chosen.double()
+            chosen.masked_fill_(is_missing, math.nan)
+        results[key] = chosen
+    return results
+
+
+def _encoded(values: torch.Tensor, op: str) -> torch.Tensor:
+    """Integers of which the highest is the one to choose. A NaN's is the highest of all."""
+    is_float = values.is_floating_point()
+    codes = _flip_negatives(values.double().view(torch.int64)) if is_float else values.long()
+    codes = ~codes if op == "min" else codes
+    return codes.masked_fill(values.isnan(), _HIGHEST) if is_float else codes
+
+
+def _decoded(codes: torch.Tensor, op: str, dtype: torch.dtype) -> torch.Tensor:
+    codes = ~codes if op == "min" else codes
+    values = _flip_negatives(codes).view(torch.float64) if dtype.is_floating_point else codes
+    return values.to(dtype, copy=True)
 
 
 def _flip_negatives(bits: torch.Tensor) -> torch.Tensor:
@@ -251,30 +267,12 @@ def _flip_negatives(bits: torch.Tensor) -> torch.Tensor:
     return bits ^ ((bits >> 63) & _HIGHEST)
 
 
-def _run_together(steps: dict[str, _Steps], op: str, wire: Wire | None) -> dict[str, torch.Tensor]:
-    combine = dist.ReduceOp.SUM if op in ("mean", "sum") else dist.ReduceOp.MAX
-    waiting, results = {key: next(step) for key, step in steps.items()}, {}
-    while waiting:
-        if wire is not None:
-            for dtype in (torch.int64, torch.float64):
-                _reduce_all_of(dtype, list(waiting.values()), combine, wire)
-        for key in list(waiting):
-            try:
-                waiting[key] = steps[key].send(waiting[key])
-            except StopIteration as finished:
-                results[key] = finished.value
-                del waiting[key]
-    return results
-
-
-def _reduce_all_of(
-    dtype: torch.dtype, lists: list[list[torch.Tensor]], op: Any, wire: Wire
-) -> None:
-    """Replace each tensor of this dtype by its reduction, in one all-reduce."""
-    places = [(held, i) for held in lists for i, t in enumerate(held) if t.dtype == dtype]
-    sizes = [held[i].numel() for held, i in places]
-    if any(sizes):
-        flat = torch.cat([held[i].reshape(-1) for held, i in places])
-        for (held, i), part in zip(places, flat.split(sizes), strict=True):
-            held[i] = part.view(held[i].shape)
-        all_reduce(flat, op, wire)
+def _reduce_all(tensors: dict[Any, torch.Tensor], op: Any, wire: Wire | None) -> None:
+    """Replace each tensor by its reduction over ranks, in one all-reduce for each dtype."""
+    for dtype in (torch.int64, torch.float64):
+        sizes = {key: tensor.numel() for key, tensor in tensors.items() if tensor.dtype == dtype}
+        if wire is not None and any(sizes.values()):
+            flat = torch.cat([tensors[key].reshape(-1) for key in sizes])
+            for key, part in zip(sizes, flat.split([*sizes.values()]), strict=True):
+                tensors[key] = part.view(tensors[key].shape)
+            all_reduce(flat, op, wire)

@@ -8,14 +8,16 @@ import base64
 import itertools
 import numbers
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from distlog.job.checks import whole_number
 from distlog.job.device import streams
+from distlog.job.device.readback import Array
 from distlog.job.device.transfer import as_bytes
 from distlog.job.eager import eager
 from distlog.primitives.collectives.exchange import Received, exchange, upload, wire_for
@@ -26,22 +28,13 @@ from distlog.primitives.collectives.gathering.leaves import (
     Share,
     like_original,
 )
-from distlog.primitives.collectives.gathering.plan import (
-    Joint,
-    Plan,
-    has_samples,
-    make_plan,
-    place_of,
-    read_plan,
-)
+from distlog.primitives.collectives.gathering.plan import Joint, make_plan, packed_sizes, unpack
 from distlog.primitives.collectives.rollcall import Group, agree, members, process_group
 
 # Small host leaves ride on the roll call, which saves crossing the process group after it. Every
 # rank reads all of these bytes from the store, so they must stay few.
 _MOST_POSTED_PER_RANK = 2**11
 _MOST_POSTED = 2**14
-
-Array: TypeAlias = np.ndarray[Any, Any]
 
 
 @eager
@@ -87,27 +80,28 @@ def gather(
     ranks = members(group, "gather")
     share = Share(dim, lists)
 
-    def describe_own() -> tuple[str, str | None]:
+    def describe_own() -> tuple[str, dict[str, str] | None]:
         options = checked_options(
             ranks, dim=dim, order=order, length=length, index=index, dst=dst, lists=lists, pad=pad
         )
         description = share.read(data, index, options)
         return description, _posted(share.leaves, len(ranks)) if len(ranks) > 1 else None
 
-    verdict, texts = agree("gather", describe_own, decide, group, timeout)
-    plan = read_plan(verdict)
+    plan, posted = agree("gather", describe_own, decide, group, timeout)
+    joints = {joint.path: joint for joint in msgspec.json.decode(plan, type=list[Joint])}
     if len(ranks) == 1:
-        joined = {path: _alone(joint, share) for path, joint in plan.joints.items()}
+        joined = {path: _alone(joint, share) for path, joint in joints.items()}
     else:
-        joined = _cross(plan, share, texts, pad, group, None if dst is None else ranks.index(dst))
-    if dst is not None and len(ranks) > 1 and dst != dist.get_rank():
-        return None
-    _decode_lists(joined, plan, share)
+        receiver = None if dst is None else ranks.index(dst)
+        joined = _cross(joints, share, posted, pad, group, receiver)
+        if dst not in (None, dist.get_rank()):
+            return None
+    _decode_lists(joined, joints, share)
     if index is not None or order == "interleave":
-        _reorder(joined, plan, length)
+        _reorder(joined, joints, length)
 
     def new_leaf(path: str) -> Any:
-        return like_original(share.leaves[path], plan.joints[path].kind, joined[path])
+        return like_original(share.leaves[path], joints[path].kind, joined[path])
 
     return share.rebuilt(data, new_leaf)
 
@@ -124,7 +118,7 @@ def checked_options(
     pad: Any,
 ) -> dict[str, Any]:
     """The options as plain data, which all ranks must share."""
-    if type(dim) is not int and not isinstance(dim, numbers.Integral):
+    if not isinstance(dim, numbers.Integral):
         raise TypeError(f"gather: dim must be an integer, not {type(dim).__name__}")
     if order not in ("rank", "interleave"):
         raise ValueError(f"gather: unknown order {order!r}; use 'rank' or 'interleave'")
@@ -157,30 +151,32 @@ def _fill_value(pad: Any) -> float:
     return int(number) if is_whole else float(number)
 
 
-def _posted(leaves: dict[str, Leaf], count: int) -> str | None:
-    """The bytes of this rank's host leaves as text, or None if they are too many."""
+def _posted(leaves: dict[str, Leaf], count: int) -> dict[str, str] | None:
+    """The bytes of each of this rank's host leaves as text, or None if they are too many."""
     room = min(_MOST_POSTED_PER_RANK, _MOST_POSTED // count)
-    parts = {}
+    texts = {}
     for path, (_, form, payload) in leaves.items():
         if payload is not None and form.rows and not form.on_accelerator:
-            if type(payload) is not torch.Tensor or (room := room - payload.nbytes) < 0:
+            room -= payload.nbytes
+            if type(payload) is not torch.Tensor or room < 0:
                 return None
-            parts[place_of(path, payload.dtype)] = payload
-    data = b"".join(as_bytes(parts[place]).numpy().tobytes() for place in sorted(parts))
-    return base64.b64encode(data).decode()
+            texts[path] = base64.b64encode(as_bytes(payload).numpy().data).decode()
+    return texts
 
 
-def decide(cards: dict[int, Any]) -> tuple[str, list[str] | None]:
+def decide(cards: dict[int, Any]) -> tuple[str, list[dict[str, str]] | None]:
     """From each rank's description and posted bytes, to the plan, and those bytes if all posted."""
     plan = make_plan(tuple((rank, card[0]) for rank, card in cards.items()))
-    texts = [card[1] for card in cards.values()]
-    return plan, None if None in texts else texts
+    posted = [card[1] for card in cards.values()]
+    return plan, None if None in posted else posted
 
 
-def _unposted(texts: list[str], sizes: list[int]) -> Received:
-    data = bytearray().join(
-        base64.b64decode(text).ljust(size) for text, size in zip(texts, sizes, strict=True)
-    )
+def _unposted(posted: list[dict[str, str]], joints: list[Joint], sizes: list[int]) -> Received:
+    """What an exchange of these leaves would have brought."""
+    data = bytearray()
+    for texts, size in zip(posted, sizes, strict=True):
+        parts = [base64.b64decode(texts.get(joint.path, "")) for joint in joints]
+        data += b"".join(parts).ljust(size)
     # Cloned, because a tensor over a Python buffer is neither aligned nor resizable.
     buffer = torch.frombuffer(data, dtype=torch.uint8).clone()
     return Received(buffer, [0, *itertools.accumulate(sizes[:-1])])
@@ -193,46 +189,45 @@ def _alone(joint: Joint, share: Share) -> Any:
 
 
 def _cross(
-    plan: Plan, share: Share, texts: list[str] | None, pad: Any, group: Any, dst: int | None
+    joints: dict[str, Joint], share: Share, posted: Any, pad: Any, group: Any, dst: int | None
 ) -> dict[str, Any]:
     """Each leaf's rows in rank order, by path. `dst` goes by rank within the group."""
     own = dist.get_rank(group)
     joined: dict[str, Any] = {}
-    for on_accelerator, packing in plan.packings.items():
-        if not on_accelerator and plan.takes_host_bytes and texts and any(texts):
-            received = _unposted(texts, packing.sizes)
+    # Host and accelerator leaves cross apart, so that neither has to visit the other's memory.
+    for on_accelerator in sorted({joint.on_accelerator for joint in joints.values()}):
+        side = [joint for joint in joints.values() if joint.on_accelerator == on_accelerator]
+        sizes = packed_sizes(side)
+        is_padded = any(joint.is_padded for joint in side)
+        if posted and any(sizes) and not on_accelerator and not is_padded:
+            received = _unposted(posted, side, sizes)
         else:
-            parts = []
-            for joint in packing.joints:
-                if joint.extents[own] and (payload := share.leaves[joint.path].payload) is not None:
-                    if joint.is_padded:
-                        payload = _padded(payload, joint.shape, joint.axis, _fill_value(pad))
-                    parts.append(as_bytes(payload))
+            parts = [_bytes_to_send(joint, share, pad) for joint in side if joint.extents[own]]
             wire = wire_for(group, share.accelerators(), on_accelerator)
-            received = exchange(parts, packing.sizes, wire, dst)
+            received = exchange(parts, sizes, wire, dst)
             del parts
         if dst in (None, own):
-            joined |= packing.unpack(*received)
+            joined |= unpack(side, *received)
     return joined
 
 
-def _padded(tensor: torch.Tensor, shape: list[int], axis: int, fill: float) -> torch.Tensor:
-    """The tensor, filled up at the end of each other axis to that axis's size in `shape`."""
-    tensor = torch.atleast_1d(tensor)
-    shape = [*shape[:axis], tensor.shape[axis], *shape[axis + 1 :]]
-    if list(tensor.shape) == shape:
-        return tensor
-    whole = tensor.new_full(shape, fill)
+def _bytes_to_send(joint: Joint, share: Share, pad: Any) -> torch.Tensor:
+    """This rank's rows, filled up at the end of each other axis to the largest rank's size."""
+    tensor = share.leaves[joint.path].payload
+    assert tensor is not None
+    if not joint.is_padded:
+        return as_bytes(tensor)
+    whole = tensor.new_full(joint.shape_with(tensor.shape[joint.axis]), _fill_value(pad))
     whole[tuple(map(slice, tensor.shape))] = tensor
-    return whole
+    return as_bytes(whole)
 
 
-def _decode_lists(joined: dict[str, Any], plan: Plan, share: Share) -> None:
-    lists = [joint for joint in plan.joints.values() if joint.kind == "list"]
+def _decode_lists(joined: dict[str, Any], joints: dict[str, Joint], share: Share) -> None:
+    lists = [joint for joint in joints.values() if joint.kind == "list"]
     if not lists:
         return
     on_device: Sequence[torch.Tensor | None] = [None] * len(lists[0].extents)
-    if (joint := plan.joints.get(ITEM_TENSORS_PATH)) is not None:
+    if (joint := joints.get(ITEM_TENSORS_PATH)) is not None:
         tensors = joined[ITEM_TENSORS_PATH]
         if joint.on_accelerator and tensors.is_cpu:  # as gloo delivers them
             tensors = tensors.to(next(iter(share.accelerators()), streams.active_device()))
@@ -247,12 +242,14 @@ def _decode_lists(joined: dict[str, Any], plan: Plan, share: Share) -> None:
         joined[joint.path] = items
 
 
-def _reorder(joined: dict[str, Any], plan: Plan, length: int | None) -> None:
+def _reorder(joined: dict[str, Any], joints: dict[str, Joint], length: int | None) -> None:
     """Sort by the gathered index if there is one, and otherwise interleave the ranks."""
     by_index = None
     if INDEX_PATH in joined:
-        by_index = _rows_by_index(joined[INDEX_PATH].cpu().numpy(), plan.joints[INDEX_PATH].rows)
-    for joint in filter(has_samples, plan.joints.values()):
+        by_index = _rows_by_index(joined[INDEX_PATH].cpu().numpy(), joints[INDEX_PATH].rows)
+    for joint in joints.values():
+        if not joint.has_samples:
+            continue
         rows = by_index
         if rows is None:
             place_in_rank = np.concatenate([np.arange(count) for count in joint.rows])

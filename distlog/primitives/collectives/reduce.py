@@ -11,15 +11,17 @@ from distlog.job.device.readback import Array
 from distlog.job.eager import eager
 from distlog.job.errors import RankMismatchError
 from distlog.job.notice import warn_caller
-from distlog.primitives.collectives.elementwise import reduce_elementwise
+from distlog.primitives.collectives.elementwise import (
+    LONE_KEY,
+    reduce_elementwise,
+    require_same_call,
+)
 from distlog.primitives.collectives.rollcall import Group, agree, contrast
 from distlog.primitives.stats import tables
 from distlog.primitives.stats.accumulator import Accumulator
 from distlog.primitives.stats.kinds import add_up
 from distlog.primitives.stats.samples import By, Names, Value
 from distlog.primitives.stats.tables import StateTable, from_plain, to_plain
-
-_LONE_KEY = "value"
 
 
 class Spread(NamedTuple):
@@ -101,8 +103,8 @@ def reduce(
     if isinstance(values, Mapping):
         return reduced
     if names is not None:
-        return {key.removeprefix(f"{_LONE_KEY}/"): value for key, value in reduced.items()}
-    return reduced.get(_LONE_KEY, 0 if op == "sum" else math.nan)
+        return {key.removeprefix(f"{LONE_KEY}/"): value for key, value in reduced.items()}
+    return reduced.get(LONE_KEY, 0 if op == "sum" else math.nan)
 
 
 @overload
@@ -132,7 +134,7 @@ def spread(
 
     found = _exchange("spread", values, "last", add, _spread_by_key, group, timeout)
     spreads = {key: Spread(*fields) for key, fields in found.items()}
-    return spreads if isinstance(values, Mapping) else spreads[_LONE_KEY]
+    return spreads if isinstance(values, Mapping) else spreads[LONE_KEY]
 
 
 def values_of(merged: list[StateTable]) -> dict[str, float]:
@@ -184,14 +186,12 @@ def _exchange(
     timeout: float | None,
 ) -> Any:
     def describe_own() -> list[Any]:
-        named = values if isinstance(values, Mapping) else {_LONE_KEY: values}
+        named = values if isinstance(values, Mapping) else {LONE_KEY: values}
         add(accumulator := Accumulator(has_limits=False), named)
         return [op, "a dict" if named is values else "a lone value", to_plain(accumulator.tables())]
 
     def decide(cards: dict[int, Any]) -> Any:
-        for index, what in enumerate(("op", "the input")):
-            if differing := contrast((rank, card[index]) for rank, card in cards.items()):
-                raise RankMismatchError(f"{call}: {what} is {differing}; pass the same on all")
+        require_same_call(cards, call)
         return by_key(call, {rank: card[2] for rank, card in cards.items()})
 
     return agree(call, describe_own, decide, group, timeout)

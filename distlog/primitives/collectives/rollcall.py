@@ -128,6 +128,14 @@ def contrast(held: Iterable[tuple[int, T]], say: Callable[[T], str] = str) -> st
     return f"{parts[0]} but {' and '.join(parts[1:])}"
 
 
+def require_same(
+    held: Iterable[tuple[int, Hashable]], what: str, fix: str = "pass the same on all ranks"
+) -> None:
+    """Raise if ranks differ. `what` begins the message, as in "gather: dim is"."""
+    if differing := contrast(held):
+        raise RankMismatchError(f"{what} {differing}; {fix}")
+
+
 class RollCall:
     """One group's roll calls, as seen from one rank."""
 
@@ -144,7 +152,6 @@ class RollCall:
         self._host = host if host in ranks else None
         self._number = 0
         self._is_in_call = False
-        self._judged: tuple[dict[int, bytes], list[Any]] = {}, []
         self._failure: tuple[str, list[int]] | None = None
 
     def attend(self, call: str, card: str, decide: Decide, timeout: float | None) -> list[Any]:
@@ -181,14 +188,14 @@ class RollCall:
                     return abandoned
             if self._session is not None:
                 if not posted and self._post(card):
-                    return self._publish(self._verdict_on_cards(decide))
+                    return self._publish(_judge(self._cards(), self._ranks, decide))
                 posted = True
                 if verdict := self._await_verdict(began + limit):
                     return verdict
             present = self._cards() if posted else self._handshake.present()
             missing = [rank for rank in self._ranks if rank not in present]
             if not missing:  # the last rank has come, but has not published yet
-                return self._publish(self._verdict_on_cards(decide))
+                return self._publish(_judge(self._cards(), self._ranks, decide))
             if limit < timeout:
                 notice(
                     f"{call}: rank {self._own_rank} has waited {limit:g} s for "
@@ -230,13 +237,6 @@ class RollCall:
     def _cards(self) -> dict[int, bytes]:
         lines = peek(self._store, self._cards_key()).splitlines()
         return {int(rank): card for rank, _, card in (line.partition(b" ") for line in lines)}
-
-    def _verdict_on_cards(self, decide: Decide) -> list[Any]:
-        # A verdict follows from the cards alone, and a loop often repeats its last call.
-        cards = self._cards()
-        if cards != self._judged[0]:
-            self._judged = cards, _judge(cards, self._ranks, decide)
-        return self._judged[1]
 
     def _publish(self, verdict: list[Any]) -> list[Any]:
         packed = _pack(verdict)

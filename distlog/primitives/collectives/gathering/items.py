@@ -1,14 +1,16 @@
 """The items of a list as MessagePack. Nothing is pickled, and decoding runs no sender's code."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import numbers
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from msgspec import msgpack
@@ -25,17 +27,8 @@ _CONTAINERS = {_Tag.TUPLE: tuple, _Tag.SET: set, _Tag.FROZENSET: frozenset}
 _PATHS = (Path, PureWindowsPath, PurePosixPath, PurePath)
 
 
-@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def joined_strings(items: Sequence[Any]) -> str | None:
-    """The items between NULs, if all are strings. Quicker than to look at each one's type."""
-    try:
-        return "\0".join(items)
-    except TypeError:
-        return None
 
 
 class ItemCodec:
@@ -50,25 +43,11 @@ class ItemCodec:
         self.on_device: list[torch.Tensor] = []
         self._offset = 0
         self._classes: dict[tuple[str, str], type] = {}
-        self._is_careful = False
         self._what = ""
 
     def encode(self, items: list[Any], what: str) -> bytearray:
         self._what = what
-        encoded = bytearray()
-        # Strings alone, the usual list, cross as one string, which is quicker in both directions.
-        text = None if self._is_careful else joined_strings(items)
-        is_text = text is not None and text.count("\0") == len(items) - 1
-        try:
-            msgpack.Encoder().encode_into(text if is_text else self._lower(items, 0), encoded)
-        except (OverflowError, UnicodeEncodeError):
-            if self._is_careful:
-                raise
-            # MessagePack has no room for huge integers, or for a file name that is not Unicode.
-            # They are rare, so each string and integer is looked at only once one has turned up.
-            self._is_careful = True
-            return self.encode(items, what)
-        return encoded
+        return bytearray(msgpack.encode(self._lower(items, 0)))
 
     def decode(self, encoded: Any, on_device: torch.Tensor | None) -> list[Any]:
         """One rank's items, given the bytes of its `on_device`."""
@@ -76,28 +55,27 @@ class ItemCodec:
         def lift(tag: int, data: memoryview) -> Any:
             return self._lift(_Tag(tag), msgpack.decode(data, ext_hook=lift), on_device)
 
-        items: str | list[Any] = msgpack.decode(encoded, ext_hook=lift)
-        return items.split("\0") if isinstance(items, str) else items
+        return msgpack.decode(encoded, type=list, ext_hook=lift)
 
     def _lower(self, node: Any, depth: int) -> Any:
         """The node in MessagePack's own types."""
-        if type(node) in _NATIVE and not self._is_careful:
-            return node
+        if type(node) in _NATIVE:
+            return self._lower_scalar(node)
         check_nesting(depth, self._what)
         if isinstance(node, list):
-            if self._are_native(node):
-                return node if type(node) is list else list(node)
+            if _NATIVE.issuperset(map(type, node)):  # the usual list needs no look at each item
+                with contextlib.suppress(OverflowError, UnicodeEncodeError):
+                    return msgspec.Raw(msgpack.encode(list(node)))
             return [self._lower(item, depth + 1) for item in node]
         if isinstance(node, Mapping):
-            if self._are_native(node):
-                return {key: self._lower(item, depth + 1) for key, item in node.items()}
-            return _tagged(_Tag.DICT, [self._lower(list(pair), depth) for pair in node.items()])
+            halves = [self._lower(list(half), depth) for half in (node.keys(), node.values())]
+            return _tagged(_Tag.DICT, halves)
         if isinstance(node, torch.Tensor):
             return self._lower_tensor(plain(node, f"{self._what} holds a tensor that"))
         is_array = isinstance(node, np.ndarray) and not isinstance(node, np.ma.MaskedArray)
         if is_array and not (node.dtype.hasobject or node.dtype.names):
             return _tagged(_Tag.ARRAY, [node.dtype.str, node.shape, node.tobytes()])
-        if (names := _field_names(type(node))) is not None:
+        if (names := field_names(type(node))) is not None:
             name = type(node).__module__, type(node).__qualname__
             self._classes[name] = type(node)
             fields = self._lower([getattr(node, field) for field in names], depth)
@@ -107,19 +85,17 @@ class ItemCodec:
                 return _tagged(tag, self._lower(list(node), depth))
         return self._lower_scalar(node)
 
-    def _are_native(self, items: Any) -> bool:
-        return not self._is_careful and _NATIVE.issuperset(map(type, items))
-
     def _lower_scalar(self, node: Any) -> Any:
+        """MessagePack has no room for huge integers, or for a file name that is not Unicode."""
         if node is None or isinstance(node, bool | np.bool_):
             return None if node is None else bool(node)
         if isinstance(node, str):
             text = str.__str__(node)  # the text itself, whatever a subclass would print
-            return _tagged(_Tag.TEXT, _utf8(text)) if self._is_careful else text
+            return text if text.isascii() else _tagged(_Tag.TEXT, _utf8(text))
         if isinstance(node, bytes | bytearray):
             return bytes(node) if isinstance(node, bytes) else _tagged(_Tag.BYTEARRAY, node)
         if isinstance(node, numbers.Integral):
-            return _tagged(_Tag.INT, hex(int(node))) if self._is_careful else int(node)
+            return int(node) if abs(int(node)) < 2**63 else _tagged(_Tag.INT, hex(int(node)))
         if isinstance(node, numbers.Real):
             return float(node)
         if isinstance(node, complex | np.complexfloating):
@@ -147,7 +123,7 @@ class ItemCodec:
     def _lift(self, tag: _Tag, content: Any, on_device: torch.Tensor | None) -> Any:
         match tag:
             case _Tag.DICT:
-                return dict(content)
+                return dict(zip(*content, strict=True))
             case _Tag.COMPLEX:
                 return complex(*content)
             case _Tag.BYTEARRAY:
@@ -171,7 +147,7 @@ class ItemCodec:
         kind: Any = self._classes.get((module, name)) or functools.reduce(
             lambda owner, step: getattr(owner, step, None), name.split("."), sys.modules.get(module)
         )
-        if not isinstance(kind, type) or (names := _field_names(kind)) is None:
+        if not isinstance(kind, type) or (names := field_names(kind)) is None:
             raise TypeError(
                 f"gather: another rank sent a {module}.{name}, a class that this rank cannot "
                 "find; define it at the top level of a module that every rank imports"
@@ -192,7 +168,8 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def _field_names(kind: type) -> list[str] | None:
+def field_names(kind: type) -> list[str] | None:
+    """Of a dataclass or a named tuple. None for any other class."""
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
     return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None

@@ -1,7 +1,6 @@
 """One rank's share of a gather: its data taken apart into named leaves, and put back together."""
 
 import copy
-import dataclasses
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
@@ -14,7 +13,7 @@ import torch
 
 from distlog.job.checks import MAX_KEYS, check_nesting
 from distlog.job.device.tensors import from_array, plain
-from distlog.primitives.collectives.gathering.items import ItemCodec, dtype_name, joined_strings
+from distlog.primitives.collectives.gathering.items import ItemCodec, dtype_name, field_names
 
 # Leaves of gather's own: the dataset indices, and the bytes of lists' tensors on an accelerator.
 INDEX_PATH = "index="
@@ -25,7 +24,7 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 _PASSED_THROUGH = (NoneType, torch.dtype, torch.device, np.dtype)  # these hold no rows
 
 
-class LeafForm(NamedTuple):
+class LeafForm(msgspec.Struct, array_like=True):
     """What the other ranks must know of a leaf. A list's `shape` is that of its encoded bytes."""
 
     kind: str  # "tensor", "array", "list" or "None"
@@ -42,7 +41,7 @@ class Leaf(NamedTuple):
     payload: torch.Tensor | None
 
 
-class Description(NamedTuple):
+class Description(msgspec.Struct, array_like=True):
     """What one rank tells the others. All but `options` go by path."""
 
     options: dict[str, Any]
@@ -156,9 +155,7 @@ def _could_be_samples(items: list[Any]) -> bool:
 
 
 def _are_all(items: Sequence[Any], kinds: tuple[type, ...]) -> bool:
-    return joined_strings(items) is not None or all(
-        issubclass(kind, kinds) for kind in set(map(type, items))
-    )
+    return all(issubclass(kind, kinds) for kind in set(map(type, items)))
 
 
 def _is_named(node: Any) -> bool:
@@ -170,12 +167,10 @@ def _children(node: Any) -> list[tuple[str, Any]] | None:
     if isinstance(node, Mapping):
         keys = (key.item() if isinstance(key, np.generic) else key for key in node)
         return [(f"[{key!r}]", child) for key, child in zip(keys, node.values(), strict=True)]
-    if _is_named(node):
-        return [(f".{name}", getattr(node, name)) for name in node._fields]
+    if (names := field_names(type(node))) is not None:
+        return [(f".{name}", getattr(node, name)) for name in names]
     if isinstance(node, list | tuple):
         return [(f"[{place}]", child) for place, child in enumerate(node)]
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return [(f".{field.name}", getattr(node, field.name)) for field in dataclasses.fields(node)]
     return None
 
 
@@ -192,8 +187,8 @@ def _refilled(node: Any, children: list[Any]) -> Any:
             mapping[key] = child
         return mapping
     record = copy.copy(node)
-    for field, child in zip(dataclasses.fields(node), children, strict=True):
-        object.__setattr__(record, field.name, child)
+    for name, child in zip(field_names(type(node)) or (), children, strict=True):
+        object.__setattr__(record, name, child)
     return record
 
 
@@ -205,12 +200,6 @@ def _describe_container(node: Any) -> str:
 
 
 def _read_leaf(path: str, value: Any, dim: int, codec: ItemCodec) -> Leaf:
-    if type(value) is torch.Tensor and dim == 0 and value.layout is torch.strided:
-        # The usual leaf, without the cost of preparing its error messages.
-        if not (value.requires_grad or value.is_nested or value.is_meta or value.is_quantized):
-            shape = tuple(value.shape) or (1,)
-            form = LeafForm("tensor", dtype_name(value.dtype), shape, 0, shape[0], not value.is_cpu)
-            return Leaf(value, form, value)
     if isinstance(value, _PASSED_THROUGH):
         return Leaf(value, LeafForm("None", "uint8", (0,), 0, 0), None)
     what = f"gather: {name_leaf(path)}"
@@ -224,7 +213,7 @@ def _read_leaf(path: str, value: Any, dim: int, codec: ItemCodec) -> Leaf:
             if codec.takes_any_item or _are_all(items, _SCALARS):
                 return _listed(value, items, codec, what)
     elif isinstance(value, list | tuple):
-        return _listed(value, value if isinstance(value, list) else list(value), codec, what)
+        return _listed(value, list(value), codec, what)
     elif isinstance(value, _SCALARS):
         return _listed(value, [value], codec, what)
     raise TypeError(
@@ -268,5 +257,5 @@ def like_original(leaf: Leaf, kind: str, joined: Any) -> Any:
     if kind == "array":
         return joined.cpu().numpy()
     if isinstance(original, torch.Tensor):
-        return joined if joined.device == original.device else joined.to(original.device)
+        return joined.to(original.device)
     return joined.cpu()
