@@ -1,7 +1,7 @@
 """The public names that a training script uses. Importing them imports torch."""
 
+from distlog.job.device.clock import Timer as Timer
 from distlog.job.device.memory import peak_memory as peak_memory
-from distlog.job.device.timer import Timer as Timer
 from distlog.job.ranks import is_rank_zero as is_rank_zero
 from distlog.job.ranks import local_rank as local_rank
 from distlog.job.ranks import rank as rank
@@ -21,6 +21,6 @@ from distlog.primitives.collectives.reduce import Spread as Spread
 from distlog.primitives.collectives.reduce import reduce as reduce
 from distlog.primitives.collectives.reduce import spread as spread
 from distlog.primitives.evaluating import evaluating as evaluating
-from distlog.primitives.gradients.grad_stats import grad_stats as grad_stats
+from distlog.primitives.grad_stats import grad_stats as grad_stats
 from distlog.primitives.streaming_means import StreamingMeans as StreamingMeans
 from distlog.primitives.unpadded import unpadded as unpadded

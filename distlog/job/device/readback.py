@@ -17,7 +17,6 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 _SMALLEST_BLOCK = 2**14
 _LAP = 2**16  # far more fences than a stream can have queued
-_AT_ONCE = 64
 _MOST_SLOTS = 4096
 
 
@@ -55,7 +54,6 @@ class Channel:
         table, _ = self._table.slot(torch.int32, 0, 4 * _LAP)
         with torch.inference_mode(False):
             self._numbers = stream.upload(table)
-        self._next: tuple[int, tuple[torch.Tensor, ...]] = -1, ()  # views, cheaper made together
         cell = _PinnedBlock(stream, 4)
         self._cell, _ = cell.slot(torch.int32, 0, 4)  # each fence copies its number here
         self._latest = cell.array.view(np.int32)
@@ -70,10 +68,7 @@ class Channel:
     def fence(self) -> int:
         with self._lock, self.stream.entered():
             self._issued = number = self._issued + 1
-            first = number - number % _AT_ONCE
-            if self._next[0] != first:
-                self._next = first, self._numbers.narrow(0, first % _LAP, _AT_ONCE).unbind()
-            self.stream.copy_into(self._cell, self._next[1][number - first])
+            self.stream.copy_into(self._cell, self._numbers[number % _LAP])
         return number
 
     def has_reached(self, number: int) -> bool:

@@ -68,22 +68,21 @@ class Stream:
         return host_memory.to(self.device, non_blocking=self._pins)
 
 
-_known: dict[tuple[torch.device | int, int], Stream] = {}
-_cuda_indexes: dict[torch.device, int] = {}
+_known: dict[tuple[torch.device, int], Stream] = {}
 
 
 def current(device: torch.device) -> Stream | None:
     """The device's current stream, or None for the CPU."""
-    if (index := _cuda_indexes.get(device)) is not None:
-        return _cuda_stream(index)
-    if device.type == "cpu":
+    if (kind := device.type) == "cpu":
         return None
-    runtime: Any = getattr(torch, device.type, None)
+    runtime: Any = getattr(torch, kind, None)
     if device.index is None and hasattr(runtime, "current_device"):
-        device = torch.device(device.type, runtime.current_device())
-    if device.type == "cuda":
-        return _cuda_stream(_cuda_indexes.setdefault(device, device.index))
-    handle = runtime.current_stream(device).stream_id if hasattr(runtime, "current_stream") else 0
+        device = torch.device(kind, runtime.current_device())
+    handle = 0
+    if kind == "cuda":
+        handle = cuda_stream_handle(device.index)
+    elif hasattr(runtime, "current_stream"):
+        handle = runtime.current_stream(device).stream_id
     if (device, handle) not in _known:
         _known[device, handle] = Stream(device, handle)
     return _known[device, handle]
@@ -91,13 +90,6 @@ def current(device: torch.device) -> Stream | None:
 
 def of(tensor: torch.Tensor) -> Stream | None:
     return None if tensor.is_cpu else current(tensor.device)
-
-
-def _cuda_stream(index: int) -> Stream:
-    place = index, cuda_stream_handle(index)
-    if place not in _known:
-        _known[place] = Stream(torch.device("cuda", index), place[1])
-    return _known[place]
 
 
 def is_capturing(device: torch.device | None) -> bool:

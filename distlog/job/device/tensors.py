@@ -83,13 +83,8 @@ def from_array(array: np.ndarray[Any, Any], what: str) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def real_tensor(value: object, what: str) -> torch.Tensor:
-    """A tensor or array of real numbers, in a dtype that torch can compute with."""
-    return widened(real_view(value, what))
-
-
 def real_view(value: object, what: str) -> torch.Tensor:
-    """Like `real_tensor`, but a tensor keeps its dtype, and so is never copied."""
+    """A tensor or array of real numbers. A tensor keeps its dtype, and so is never copied."""
     if isinstance(value, torch.Tensor):
         tensor = plain(value, what)
     elif isinstance(value, np.ndarray):
@@ -102,6 +97,7 @@ def real_view(value: object, what: str) -> torch.Tensor:
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In a dtype that torch can compute with."""
     dtype = tensor.dtype
     if dtype in COMMON_DTYPES:
         return tensor

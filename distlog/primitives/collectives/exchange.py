@@ -102,7 +102,7 @@ def exchange(parts: list[torch.Tensor], sizes: list[int], wire: Wire, dst: int |
     if not wire.is_staged:
         return _exchange_whole(parts, sizes, wire, dst)
     own = dist.get_rank(wire.group)
-    starts = _starts(sizes)
+    starts = starts_of(sizes)
     sent = _packed(parts, sizes[own], HOST)
     is_receiver = dst in (None, own)
     buffer = _empty(sum(sizes) if is_receiver else 0, HOST)
@@ -133,7 +133,7 @@ def _exchange_whole(
     count = len(sizes)
     width = max(sizes)
     if width == 0:
-        return Received(_empty(0, device), _starts(sizes))
+        return Received(_empty(0, device), starts_of(sizes))
     if dst is not None and not wire.is_host:
         return _send_in_pairs(parts, sizes, wire, dst)
     if dst is not None or (wire.is_host and count <= 8 and width * count <= _SMALL):
@@ -145,7 +145,7 @@ def _exchange_whole(
         copies = sent.repeat(count) if dst is None else sent
         splits = {"output_split_sizes": incoming, "input_split_sizes": outgoing}
         run(dist.all_to_all_single, buffer, copies, group=group, **splits)
-        return Received(buffer, _starts(sizes))
+        return Received(buffer, starts_of(sizes))
     if width * count > 2 * sum(sizes) + _SMALL:
         # Padding every rank to the largest batch would cost more memory than the result.
         buffer = _empty(sum(sizes), device)
@@ -154,7 +154,7 @@ def _exchange_whole(
         for source, share in zip(_global_ranks(group), shares, strict=True):
             if len(share):
                 run(dist.broadcast, share, src=source, group=group)
-        return Received(buffer, _starts(sizes))
+        return Received(buffer, starts_of(sizes))
     buffer = _empty(width * count, device)
     all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     run(all_gather, buffer, _packed(parts, width, device), group=group)
@@ -177,14 +177,14 @@ def _send_in_pairs(parts: list[torch.Tensor], sizes: list[int], wire: Wire, dst:
         calls = [dist.P2POp(dist.isend, sent, ranks[dst], wire.group)]
     for work in dist.batch_isend_irecv(calls):
         work.wait()  # on an accelerator only the stream waits
-    return Received(buffer, _starts(sizes))
+    return Received(buffer, starts_of(sizes))
 
 
 def _global_ranks(group: Any) -> list[int]:
     return dist.get_process_group_ranks(group or dist.group.WORLD)
 
 
-def _starts(sizes: list[int]) -> list[int]:
+def starts_of(sizes: list[int]) -> list[int]:
     return [0, *itertools.accumulate(sizes[:-1])]
 
 
@@ -194,5 +194,5 @@ def _empty(size: int, device: torch.device) -> torch.Tensor:
 
 def _packed(parts: list[torch.Tensor], size: int, device: torch.device) -> torch.Tensor:
     spare = size - sum(part.numel() for part in parts)
-    moved = [part if part.device == device else part.to(device) for part in parts]
+    moved = [part.to(device) for part in parts]
     return moved[0] if len(moved) == 1 and not spare else torch.cat([*moved, _empty(spare, device)])

@@ -5,7 +5,6 @@ plan, by which the leaves' bytes cross in one exchange. Then the rows are put in
 """
 
 import base64
-import itertools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from distlog.job.device import streams
 from distlog.job.device.readback import Array
 from distlog.job.device.transfer import as_bytes
 from distlog.job.eager import eager
-from distlog.primitives.collectives.exchange import Received, exchange, upload, wire_for
+from distlog.primitives.collectives.exchange import Received, exchange, starts_of, upload, wire_for
 from distlog.primitives.collectives.gathering.leaves import (
     INDEX_PATH,
     ITEM_TENSORS_PATH,
@@ -179,7 +178,7 @@ def _unposted(posted: list[dict[str, str]], joints: list[Joint], sizes: list[int
         data += b"".join(parts).ljust(size)
     # Cloned, because a tensor over a Python buffer is neither aligned nor resizable.
     buffer = torch.frombuffer(data, dtype=torch.uint8).clone()
-    return Received(buffer, [0, *itertools.accumulate(sizes[:-1])])
+    return Received(buffer, starts_of(sizes))
 
 
 def _alone(joint: Joint, share: Share) -> Any:

@@ -28,7 +28,7 @@ class Groups:
     no `positions`, all samples are one group, and results are 0-d.
     """
 
-    def __init__(self, positions: torch.Tensor | None = None, count: int = 0) -> None:
+    def __init__(self, positions: torch.Tensor | None, count: int) -> None:
         # Slot 0 takes the negative positions, and is cut off.
         self.index = None if positions is None else positions.long().clamp(-1, count).add_(1)
         self._slots = count + 2

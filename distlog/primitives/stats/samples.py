@@ -15,7 +15,7 @@ import torch
 
 from distlog.job.checks import check_key, plain_text
 from distlog.job.device import streams
-from distlog.job.device.readback import Readback, host_array, readable
+from distlog.job.device.readback import Array, Readback, host_array, readable
 from distlog.job.device.tensors import holders, real_view, widened
 from distlog.job.ranks import rank
 from distlog.primitives.stats import sketch
@@ -23,10 +23,9 @@ from distlog.primitives.stats.batch import MOST_RAW, Form
 from distlog.primitives.stats.kinds import KINDS, Groups, weighted_on_host
 from distlog.primitives.stats.tables import DISTRIBUTION, OUTSIDE
 
-_Array: TypeAlias = np.ndarray[Any, Any]
 _Single: TypeAlias = float | np.number[Any] | np.bool_ | torch.Tensor
-Value: TypeAlias = _Single | _Array | Sequence[_Single]
-By: TypeAlias = int | Sequence[int] | torch.Tensor | _Array
+Value: TypeAlias = _Single | Array | Sequence[_Single]
+By: TypeAlias = int | Sequence[int] | torch.Tensor | Array
 Names: TypeAlias = Iterable[str | int]
 Checked: TypeAlias = float | torch.Tensor
 
@@ -34,7 +33,6 @@ LARGEST_INT = 2**960
 MAX_NAMES = 100_000
 CHUNK = 2**20  # samples that are made small at once, which keeps temporaries under 64 MiB
 _ARRAYS = torch.Tensor, np.ndarray
-_WHOLE = Groups()
 
 
 class Samples(msgspec.Struct):
@@ -64,8 +62,7 @@ def checked(value: object, what: str) -> Checked:
     """A number, or a tensor that may still share the caller's memory."""
     if isinstance(value, _ARRAYS):
         tensor = real_view(value, what)
-        if stream := streams.of(tensor):
-            streams.refuse_capture(stream, what)
+        streams.refuse_capture(streams.of(tensor), what)
         return tensor
     if isinstance(value, numbers.Integral | np.bool_):
         if abs(int(value)) > LARGEST_INT:
@@ -156,8 +153,6 @@ def checked_amount(given: object, what: str) -> Checked:
 
 def checked_by(given: object, key: str) -> torch.Tensor:
     by = as_tensor(checked(given, f"{key!r}: by"))
-    if by.dtype is torch.int64:
-        return by
     if by.is_floating_point() and by.numel():
         raise TypeError(f"{key!r}: by must hold each sample's position in names, as integers")
     if by.is_floating_point():  # as an empty list is
@@ -167,10 +162,8 @@ def checked_by(given: object, key: str) -> torch.Tensor:
 
 def checked_names(given: Any, key: str) -> Sequence[Any]:
     """A range, or a tuple of strings. Unlike 1, 1.0 and True, those are equal only if they are."""
-    if type(given) is not list and (
-        isinstance(given, str | bytes | torch.Tensor | set | frozenset)
-        or not isinstance(given, Sized)
-    ):
+    is_refused = isinstance(given, str | bytes | torch.Tensor | set | frozenset)
+    if is_refused or not isinstance(given, Sized):
         order = ", in an order that all ranks share" if isinstance(given, Set) else ""
         raise TypeError(
             f"{key!r}: names is a {type(given).__name__}; pass a list or a range{order}"
@@ -180,15 +173,12 @@ def checked_names(given: Any, key: str) -> Sequence[Any]:
     if isinstance(given, range):
         return given
     names: tuple[Any, ...] = tuple(given)  # type: ignore[arg-type]
-    try:
-        "".join(names)  # the quickest way to see that all are strings
-    except TypeError:
-        for name in names:
-            if not isinstance(name, str | int | np.integer):
-                message = f"{key!r}: the name {name!r} is neither a word nor an integer"
-                raise TypeError(message) from None
-        return tuple([name if isinstance(name, str) else f"{name}" for name in names])
-    return names
+    if set(map(type, names)) <= {str}:
+        return names
+    for name in names:
+        if not isinstance(name, str | int | np.integer):
+            raise TypeError(f"{key!r}: the name {name!r} is neither a word nor an integer")
+    return tuple(name if isinstance(name, str) else f"{name}" for name in names)
 
 
 def named_keys(key: str, names: Sequence[Any]) -> tuple[str, ...]:
@@ -249,28 +239,23 @@ def snapshots(samples: Samples, readback: Readback) -> list[Snapshot]:
     if count > CHUNK:
         return [one for chunk in _chunks(samples) for one in snapshots(chunk, readback)]
     tensors = samples.values, samples.weights, samples.by
-    is_on_device = is_on_meta = False
-    dtypes = []
-    for tensor in tensors:
-        dtypes.append(None if tensor is None else tensor.dtype)
-        if tensor is not None and streams.of(tensor):
-            is_on_device = True
-            is_on_meta |= tensor.is_meta
+    given = [tensor for tensor in tensors if tensor is not None]
+    is_on_device = any(map(streams.of, given))
+    if samples.by is not None and streams.of(samples.by) is None:
+        _check_positions(samples, samples.by.numpy())
     is_many = count > (sketch.MOST_RAW if samples.op == DISTRIBUTION else MOST_RAW)
     holds: Any
-    if is_many and _can_shrink(tensors):
-        if samples.by is not None and streams.of(samples.by) is None:
-            _check_positions(samples, samples.by.numpy())
+    if is_many and _can_shrink(given):
         holds, weights = "shrunk", None
         values, size = _shrunk(samples, is_on_device, readback)
     else:
         holds, weights = "samples", _copy(samples.weights, readback)
         values = _copy(samples.values, readback), _copy(samples.by, readback)
-        size = count * (len(dtypes) - dtypes.count(None))
-        if samples.by is not None and streams.of(samples.by) is None:
-            _check_positions(samples, values[1])
-    holds = "nothing" if is_on_meta else holds
-    form = Form(holds, is_on_device, samples.names, (*dtypes,), samples.quantiles, samples.copies)
+        size = count * len(given)
+    if any(tensor.is_meta for tensor in given):
+        holds = "nothing"
+    dtypes = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+    form = Form(holds, is_on_device, samples.names, dtypes, samples.quantiles, samples.copies)
     return [Snapshot(samples.key, form, values, weights, size)]
 
 
@@ -318,7 +303,7 @@ def _chunks(samples: Samples) -> Iterator[Samples]:
         )
 
 
-def _check_positions(samples: Samples, positions: _Array) -> None:
+def _check_positions(samples: Samples, positions: Array) -> None:
     """A sample of weight 0 has no effect, so its position is free."""
     count = len(samples.names or ())
     if not positions.size or positions.item(positions.argmax()) < count:
@@ -335,12 +320,10 @@ def _check_positions(samples: Samples, positions: _Array) -> None:
         )
 
 
-def _can_shrink(tensors: Sequence[Any]) -> bool:
-    device = tensors[0].device
-    for tensor in tensors:
-        if tensor is not None and (tensor.device != device or tensor.dtype is torch.uint64):
-            return False
-    return streams.has_float64(tensors[0])
+def _can_shrink(tensors: list[torch.Tensor]) -> bool:
+    first = tensors[0]
+    are_usable = all(t.device == first.device and t.dtype is not torch.uint64 for t in tensors)
+    return are_usable and streams.has_float64(first)
 
 
 def _shrunk(samples: Samples, is_on_device: bool, readback: Readback) -> tuple[Any, int]:
@@ -349,9 +332,8 @@ def _shrunk(samples: Samples, is_on_device: bool, readback: Readback) -> tuple[A
     weights = None if samples.weights is None else _flat(samples.weights)
     shrunk: Sequence[Any]
     if samples.op != DISTRIBUTION:
-        groups = (
-            _WHOLE if samples.by is None else Groups(_flat(samples.by), len(samples.names or ()))
-        )
+        positions = None if samples.by is None else _flat(samples.by)
+        groups = Groups(positions, len(samples.names or ()))
         shrunk = KINDS[samples.op].shrink(values, weights, groups)
     elif is_on_device:
         shrunk = sketch.shrink(values, weights)

@@ -77,13 +77,8 @@ def checked_quantiles(given: Any, what: str) -> tuple[float, ...]:
         raise ValueError(f"{what} has {len(listed):,} quantiles; the limit is {MOST_QUANTILES}")
     if not all(isinstance(q, float | numbers.Real) and 0 <= float(q) <= 1 for q in listed):
         raise ValueError(f"{what}: quantiles is {given!r}; pass numbers from 0 to 1, as in (0.5,)")
-    return _rounded(tuple(map(float, listed)))
-
-
-@functools.lru_cache(maxsize=256)
-def _rounded(quantiles: tuple[float, ...]) -> tuple[float, ...]:
-    """A float32's 0.9 is 0.89999998, which would be the key's name."""
-    return tuple(sorted({abs(float(f"{q:.7g}")) for q in quantiles}))
+    # Rounded, since a float32's 0.9 is 0.89999998, which would be the key's name.
+    return tuple(sorted({abs(float(f"{float(q):.7g}")) for q in listed}))
 
 
 def of_samples(samples: Array, quantiles: tuple[float, ...]) -> Sketch:
@@ -147,7 +142,7 @@ def restored(shrunk: Sequence[Array], quantiles: tuple[float, ...]) -> tuple[Ske
     moments, values, counts = shrunk
     weight, *rest = moments.tolist()
     is_used = counts > 0
-    return _of_points(*rest, values[is_used], counts[is_used], quantiles), weight
+    return from_plain([*rest, values[is_used], counts[is_used], quantiles]), weight
 
 
 def merge(sketches: Sequence[Sketch]) -> Sketch:
@@ -278,7 +273,8 @@ def pack(sketch: Sketch) -> Packed:
 
 def unpack(packed: Packed) -> Sketch:
     values = np.frombuffer(packed.values)
-    return _of_points(*packed[:4], values, np.frombuffer(packed.counts, np.int64), packed.quantiles)
+    counts = np.frombuffer(packed.counts, np.int64)
+    return from_plain([*packed[:4], values, counts, packed.quantiles])
 
 
 def to_plain(sketch: Sketch) -> list[Any]:
@@ -287,20 +283,16 @@ def to_plain(sketch: Sketch) -> list[Any]:
     return [*moments, values.tolist(), counts.tolist(), sketch.quantiles]
 
 
-def from_plain(plain: Sequence[Any]) -> Sketch:
-    return _of_points(*plain)
-
-
 def from_buckets(plain: Sequence[Any]) -> Sketch:
     """Version 0.2 stored a count for each bucket of six fraction bits, signed, and 0 for zero."""
     mean, squares, low, high, buckets, counts, quantiles = plain
     buckets = np.asarray(buckets, np.int64)
     middles = np.sign(buckets) * ((2 * np.abs(buckets) + 1) << _SHIFT).view(float)
-    return _of_points(mean, squares, low, high, middles.clip(low, high), counts, quantiles)
+    return from_plain([mean, squares, low, high, middles.clip(low, high), counts, quantiles])
 
 
-def _of_points(*fields: Any) -> Sketch:
-    mean, squares, low, high, values, counts, quantiles = fields
+def from_plain(plain: Sequence[Any]) -> Sketch:
+    mean, squares, low, high, values, counts, quantiles = plain
     counts = np.asarray(counts, np.int64)
     points = Landmarks(np.asarray(values, float), counts, int(counts.sum()))
     is_sound = len(values) == len(counts) and points.total >= len(counts)

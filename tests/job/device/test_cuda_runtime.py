@@ -30,7 +30,6 @@ def cuda(monkeypatch):
         state.handle = before
 
     monkeypatch.setattr(streams, "_known", {})
-    monkeypatch.setattr(streams, "_cuda_indexes", {})
     monkeypatch.setattr(streams, "cuda_stream_handle", lambda index: state.handle)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: CARD.index)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: (device, state.handle))
