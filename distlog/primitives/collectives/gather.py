@@ -9,7 +9,6 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -27,7 +26,13 @@ from distlog.primitives.collectives.gathering.leaves import (
     Share,
     like_original,
 )
-from distlog.primitives.collectives.gathering.plan import Joint, make_plan, packed_sizes, unpack
+from distlog.primitives.collectives.gathering.plan import (
+    Joint,
+    make_plan,
+    packed_sizes,
+    read_plan,
+    unpack,
+)
 from distlog.primitives.collectives.rollcall import Group, agree, members, process_group
 
 # Small host leaves ride on the roll call, which saves crossing the process group after it. Every
@@ -87,7 +92,7 @@ def gather(
         return description, _posted(share.leaves, len(ranks)) if len(ranks) > 1 else None
 
     plan, posted = agree("gather", describe_own, decide, group, timeout)
-    joints = {joint.path: joint for joint in msgspec.json.decode(plan, type=list[Joint])}
+    joints = read_plan(plan)
     if len(ranks) == 1:
         joined = {path: _alone(joint, share) for path, joint in joints.items()}
     else:

@@ -1,12 +1,11 @@
 """The items of a list as MessagePack. Nothing is pickled, and decoding runs no sender's code."""
 
-import contextlib
 import dataclasses
 import enum
 import functools
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -27,8 +26,17 @@ _CONTAINERS = {_Tag.TUPLE: tuple, _Tag.SET: set, _Tag.FROZENSET: frozenset}
 _PATHS = (Path, PureWindowsPath, PurePosixPath, PurePath)
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def joined_strings(items: Sequence[Any]) -> str | None:
+    """The items between NULs, if all are strings. Quicker than to look at each one's type."""
+    try:
+        return "\0".join(items)
+    except TypeError:
+        return None
 
 
 class ItemCodec:
@@ -47,7 +55,10 @@ class ItemCodec:
 
     def encode(self, items: list[Any], what: str) -> bytearray:
         self._what = what
-        return bytearray(msgpack.encode(self._lower(items, 0)))
+        # Strings alone, the usual list, cross as one string, which is quicker in both directions.
+        text = joined_strings(items)
+        is_text = text is not None and text.count("\0") == len(items) - 1
+        return bytearray(msgpack.encode(self._lower(text if is_text else items, 0)))
 
     def decode(self, encoded: Any, on_device: torch.Tensor | None) -> list[Any]:
         """One rank's items, given the bytes of its `on_device`."""
@@ -55,21 +66,23 @@ class ItemCodec:
         def lift(tag: int, data: memoryview) -> Any:
             return self._lift(_Tag(tag), msgpack.decode(data, ext_hook=lift), on_device)
 
-        return msgpack.decode(encoded, type=list, ext_hook=lift)
+        items: str | list[Any] = msgpack.decode(encoded, ext_hook=lift)
+        return items.split("\0") if isinstance(items, str) else items
 
     def _lower(self, node: Any, depth: int) -> Any:
         """The node in MessagePack's own types."""
-        if type(node) in _NATIVE:
-            return self._lower_scalar(node)
+        if type(node) in _NATIVE or (type(node) is list and _NATIVE.issuperset(map(type, node))):
+            try:
+                return msgspec.Raw(msgpack.encode(node))
+            except (OverflowError, UnicodeEncodeError):
+                pass  # MessagePack has no room for a huge integer, or a name that is not Unicode
         check_nesting(depth, self._what)
         if isinstance(node, list):
-            if _NATIVE.issuperset(map(type, node)):  # the usual list needs no look at each item
-                with contextlib.suppress(OverflowError, UnicodeEncodeError):
-                    return msgspec.Raw(msgpack.encode(list(node)))
             return [self._lower(item, depth + 1) for item in node]
         if isinstance(node, Mapping):
-            halves = [self._lower(list(half), depth) for half in (node.keys(), node.values())]
-            return _tagged(_Tag.DICT, halves)
+            if all(type(key) is str and key.isascii() for key in node):
+                return {key: self._lower(item, depth + 1) for key, item in node.items()}
+            return _tagged(_Tag.DICT, [self._lower(list(pair), depth) for pair in node.items()])
         if isinstance(node, torch.Tensor):
             return self._lower_tensor(plain(node, f"{self._what} holds a tensor that"))
         is_array = isinstance(node, np.ndarray) and not isinstance(node, np.ma.MaskedArray)
@@ -86,7 +99,6 @@ class ItemCodec:
         return self._lower_scalar(node)
 
     def _lower_scalar(self, node: Any) -> Any:
-        """MessagePack has no room for huge integers, or for a file name that is not Unicode."""
         if node is None or isinstance(node, bool | np.bool_):
             return None if node is None else bool(node)
         if isinstance(node, str):
@@ -123,7 +135,7 @@ class ItemCodec:
     def _lift(self, tag: _Tag, content: Any, on_device: torch.Tensor | None) -> Any:
         match tag:
             case _Tag.DICT:
-                return dict(zip(*content, strict=True))
+                return dict(content)
             case _Tag.COMPLEX:
                 return complex(*content)
             case _Tag.BYTEARRAY:

@@ -13,7 +13,12 @@ import torch
 
 from distlog.job.checks import MAX_KEYS, check_nesting
 from distlog.job.device.tensors import from_array, plain
-from distlog.primitives.collectives.gathering.items import ItemCodec, dtype_name, field_names
+from distlog.primitives.collectives.gathering.items import (
+    ItemCodec,
+    dtype_name,
+    field_names,
+    joined_strings,
+)
 
 # Leaves of gather's own: the dataset indices, and the bytes of lists' tensors on an accelerator.
 INDEX_PATH = "index="
@@ -155,7 +160,9 @@ def _could_be_samples(items: list[Any]) -> bool:
 
 
 def _are_all(items: Sequence[Any], kinds: tuple[type, ...]) -> bool:
-    return all(issubclass(kind, kinds) for kind in set(map(type, items)))
+    return joined_strings(items) is not None or all(
+        issubclass(kind, kinds) for kind in set(map(type, items))
+    )
 
 
 def _is_named(node: Any) -> bool:

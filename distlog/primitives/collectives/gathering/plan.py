@@ -18,7 +18,7 @@ from distlog.primitives.collectives.gathering.leaves import (
 from distlog.primitives.collectives.rollcall import contrast, require_same
 
 
-class Joint(msgspec.Struct, array_like=True):
+class Joint(msgspec.Struct, array_like=True, dict=True):
     """One leaf over all ranks. The lists `extents` and `rows` go by rank."""
 
     path: str
@@ -35,13 +35,14 @@ class Joint(msgspec.Struct, array_like=True):
     def has_samples(self) -> bool:
         return self.kind != "None" and self.path not in (INDEX_PATH, ITEM_TENSORS_PATH)
 
-    @property
+    @functools.cached_property
     def itemsize(self) -> int:
         return int(getattr(torch, self.dtype).itemsize)
 
     def shape_with(self, extent: int) -> list[int]:
         return [*self.shape[: self.axis], extent, *self.shape[self.axis + 1 :]]
 
+    @functools.cached_property
     def sizes(self) -> list[int]:
         """Each rank's bytes."""
         row = math.prod(self.shape_with(1)) * self.itemsize
@@ -81,6 +82,12 @@ def make_plan(posted: tuple[tuple[int, str], ...]) -> str:
                 )
     joints.sort(key=lambda joint: -joint.itemsize)
     return msgspec.json.encode(joints).decode()
+
+
+@functools.lru_cache(maxsize=8)
+def read_plan(text: str) -> dict[str, Joint]:
+    """From what `make_plan` returned, to the leaves by path."""
+    return {joint.path: joint for joint in msgspec.json.decode(text, type=list[Joint])}
 
 
 def _explain_structure(unshared: str, cards: dict[int, Description]) -> str:
@@ -166,7 +173,7 @@ def _starred(form: LeafForm) -> str:
 def packed_sizes(joints: list[Joint]) -> list[int]:
     """Each rank's bytes for these leaves, rounded up so that the next rank's are aligned too."""
     widest = joints[0].itemsize
-    by_rank = zip(*[joint.sizes() for joint in joints], strict=True)
+    by_rank = zip(*[joint.sizes for joint in joints], strict=True)
     return [-(-sum(sizes) // widest) * widest for sizes in by_rank]
 
 
@@ -176,15 +183,17 @@ def unpack(joints: list[Joint], buffer: torch.Tensor, starts: list[int]) -> dict
     joined = {}
     for joint in joints:
         dtype = getattr(torch, joint.dtype)
-        sizes = joint.sizes()
+        sizes = joint.sizes
         whole = joint.shape_with(sum(joint.extents))
         if not any(sizes):
             joined[joint.path] = buffer.new_empty(whole, dtype=dtype)
         elif is_even:
             # One view takes in every rank. A lone leaf along dim 0 then needs no copy at all.
-            raw = buffer.view(len(starts), -1).narrow(1, starts[0], sizes[0])
-            stacked = raw.view(dtype).view(-1, *joint.shape_with(joint.extents[0]))
-            joined[joint.path] = stacked.movedim(0, joint.axis).contiguous().view(whole)
+            runs = math.prod(whole[: joint.axis])  # stretches of bytes in which ranks take turns
+            run = sizes[0] // runs
+            strides = run, starts[1] - starts[0], 1
+            raw = buffer.as_strided((runs, len(starts), run), strides, starts[0])
+            joined[joint.path] = raw.contiguous().view(dtype).view(whole)
         else:
             pieces = [
                 buffer[start : start + size].view(dtype).view(joint.shape_with(extent))
