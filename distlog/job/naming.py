@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 # What trainers call the dimension of a mesh that holds the pipeline's stages, in lower case.
 PIPELINE_DIMS = frozenset({"pp", "pipeline_parallel", "pipeline", "pipe", "stage"})
+_MOST_SPANS = 12
 _MOST_HOSTS = 4
 
 
-def name_ranks(ranks: Iterable[int], most: int = 12) -> str:
+def name_ranks(ranks: Iterable[int]) -> str:
     """Ranks as a person would list them.
 
     >>> name_ranks([3]), name_ranks([5, 0, 1, 2])
@@ -20,8 +21,10 @@ def name_ranks(ranks: Iterable[int], most: int = 12) -> str:
             spans[-1][1] = number
         else:
             spans.append([number, number])
-    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans[:most])
-    if hidden := sum(high - low + 1 for low, high in spans[most:]):
+    text = ", ".join(
+        str(low) if low == high else f"{low}-{high}" for low, high in spans[:_MOST_SPANS]
+    )
+    if hidden := sum(high - low + 1 for low, high in spans[_MOST_SPANS:]):
         text += f" and {hidden} more"
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
 

@@ -173,7 +173,7 @@ def _results(merged: list[StateTable]) -> tuple[dict[str, float], list[str]]:
 def _warned(values: dict[str, float], messages: list[str]) -> dict[str, float]:
     for message in messages:
         warn_caller(message)
-    return dict(values)
+    return values
 
 
 def _exchange(

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from distlog.job.device import streams
-from distlog.job.device.readback import Array, host_array, readable
+from distlog.job.device.readback import Array
 
 # Past this many terms at once, extended precision takes the place of exact rounding.
 _MOST_EXACT_TERMS = 5_000
@@ -82,10 +81,6 @@ class Sum:
     def shrink(self, samples: torch.Tensor, weights: torch.Tensor | None, groups: Groups) -> Shrunk:
         is_whole = not samples.is_floating_point()
         is_whole &= weights is None or not weights.is_floating_point()
-        is_on_host = groups.index is None and streams.of(samples) is None
-        if is_on_host and weights is not None and not is_whole:
-            if shrunk := weighted_on_host(host_array(samples), host_array(weights)):
-                return shrunk
         total = _total(samples, weights, groups, torch.int64 if is_whole else torch.float64)
         weight = groups.weight(samples, weights)
         if is_whole and (
@@ -200,17 +195,3 @@ def _total(
     elif weights is not None:
         samples = (samples.to(dtype) * weights.to(dtype)).masked_fill_(weights == 0, 0)
     return groups.sum(samples, dtype)
-
-
-def weighted_on_host(samples: Array, weights: Array) -> Shrunk | None:
-    """Multiplying is much quicker than masking, but keeps a NaN of weight 0. Then it gives None."""
-    values = readable(samples)
-    factors = readable(weights)
-    with np.errstate(all="ignore"):
-        if factors.dtype == bool:
-            total = (values * factors).sum(dtype=float)
-            weight = float(np.count_nonzero(factors))
-        else:
-            total = np.multiply(values, factors, dtype=float).sum()
-            weight = float(factors.sum(dtype=float))
-    return Shrunk(float(total), weight) if math.isfinite(total) else None

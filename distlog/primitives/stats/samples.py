@@ -20,7 +20,7 @@ from distlog.job.device.tensors import holders, real_view, widened
 from distlog.job.ranks import rank
 from distlog.primitives.stats import sketch
 from distlog.primitives.stats.batch import MOST_RAW, Form
-from distlog.primitives.stats.kinds import KINDS, Groups, weighted_on_host
+from distlog.primitives.stats.kinds import KINDS, Groups, Shrunk
 from distlog.primitives.stats.tables import DISTRIBUTION, OUTSIDE
 
 _Single: TypeAlias = float | np.number[Any] | np.bool_ | torch.Tensor
@@ -284,8 +284,11 @@ def unchecked_snapshot(
     elif by is None and names is None and op in ("mean", "sum") and other.dtype is torch.bool:
         form = Form("shrunk", False, None, (values.dtype, torch.bool, None))
         if array.size > MOST_RAW and values.is_floating_point():
-            shrunk = weighted_on_host(array, second)
-            return shrunk and Snapshot(key, form, shrunk, None)
+            # Multiplying is much quicker than masking, but keeps a NaN that the mask leaves out.
+            with np.errstate(all="ignore"):
+                total = float((readable(array) * second).sum(dtype=float))
+            if math.isfinite(total):
+                return Snapshot(key, form, Shrunk(total, np.count_nonzero(second)), None)
     return None
 
 

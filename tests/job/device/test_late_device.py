@@ -13,7 +13,7 @@ from PIL import Image
 import distlog
 from distlog.job.threads import start_thread
 from distlog.logger.ending.ending import Ending
-from tests.support.fake_device import OWN_DEVICE
+from tests.support.fake_device import OWN_DEVICE, FakeDevice
 from tests.support.logs import alerts, quiet, written
 from tests.support.no_reads import ReadBackError, no_reads
 from tests.support.ranks import until
@@ -277,3 +277,14 @@ def test_a_value_that_could_not_be_read_later_raises_at_the_call(tmp_path, call)
         [],
         set(),
     )
+
+
+@pytest.mark.parametrize("calls", [1, 20])
+def test_a_negative_weight_gives_nan_however_many_calls_are_folded(calls):
+    means, weights = distlog.StreamingMeans(), torch.ones(100)
+    weights[0] = -1
+    with pytest.MonkeyPatch.context() as patch:  # so that folding sees its tensors as the host's
+        FakeDevice(patch).allows_waits = True
+        for _ in range(calls):
+            means.update({"x": torch.ones(100)}, weight=weights)
+    assert math.isnan(means.compute()["x"])
