@@ -136,7 +136,7 @@ class Live:
             self._finder.look()
         recorder.attends_to_windows = self._finder.is_served_here
         is_waiting = bool(directory and directory.is_waiting_for_lock)
-        recorder.needs_attention = self._collect() or is_waiting or not recorder.steps
+        recorder.needs_attention = self._collect() or is_waiting
 
     def save(self) -> tuple[int, Totals | None]:
         """The count, and the totals there once all ranks' rows up to it are on disk."""

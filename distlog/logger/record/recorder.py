@@ -257,6 +257,7 @@ class Recorder:
             assert self.start is not None
             self.events.put(self.start)
             self._first = count, time.monotonic()
+            self.needs_attention = True  # for the gauges, which have yet to hear of the device
         if self._due <= previous:
             due = next_due(self._every, previous)
             self._due = math.inf if due is None else due

@@ -52,7 +52,7 @@ class TimedBlock:
     @eager
     def __enter__(self) -> None:
         recorder = self._runtime.recorder
-        if recorder.needs_attention:
+        if recorder.needs_attention or not recorder.steps:
             with recorder.lock:
                 self._runtime.attend(keeps_values=False)
                 if not recorder.steps:  # from then on, steps look
