@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
-from typing import Protocol, TextIO, cast
+from typing import TYPE_CHECKING, TextIO, cast
 
 from distlog.job.naming import name_ranks
 from distlog.job.notice import emit
@@ -16,6 +16,9 @@ from distlog.run.records import Alert, Message, Record, Row, RunInfo, Table, Tex
 from distlog.sinks.ending import ENDINGS, EndingAlerts, summary
 from distlog.sinks.formatting import cell, clock, number, one_line, printable
 from distlog.sinks.selection import Reading, reading
+
+if TYPE_CHECKING:
+    from distlog.sinks.terminal import Terminal
 
 _MOST_TEXT = 2_000
 _MOST_TABLE_ROWS = 3
@@ -64,7 +67,7 @@ class Console:
         self._closing = threading.Event()
         ranks = f"{info.world_size:,} rank{'s' * (info.world_size > 1)}"
         attempt = f", attempt {info.attempt}" if info.attempt else ""
-        self._say(time.time(), f"logging to {info.directory} from {ranks}{attempt}")
+        self._say(time.time(), f"logging to {info.directory} in a job of {ranks}{attempt}")
         self._ticker = start_thread("console", self._tick)
 
     def write(self, record: Record) -> None:
@@ -128,19 +131,9 @@ class Console:
                 self._display.show_row(row, shown)
 
 
-class _Display(Protocol):
-    """A terminal or a log file."""
-
-    seconds_between_rows: float
-    seconds_between_refreshes: float
-
-    def show_row(self, row: Row, shown: Reading) -> None: ...
-    def show_text(self, when: float, text: str, level: str) -> None: ...
-    def refresh(self) -> None: ...
-    def close(self, last_line: str, level: str) -> None: ...
-
-
 class _LogFile:
+    """Has the methods of `Terminal`."""
+
     seconds_between_rows = 1.0
     seconds_between_refreshes = 3.0  # only for a row that waits while no other comes
 
@@ -154,10 +147,10 @@ class _LogFile:
             head += f"/{self._info.total_steps}"
             if (left := self._info.progress().seconds_left) is not None:
                 head += f" eta {clock(left)}"
-        pairs = [f"{one_line(k)}={number(v).replace(',', '')}" for k, v in shown.values.items()]
+        pairs = [f"{key}={number(value).replace(',', '')}" for key, value in shown.values.items()]
         if shown.left_out:
             pairs.append(f"({shown.left_out}; see Console(keys=))")
-        parts = head, " ".join(pairs), ", ".join(shown.speed), ", ".join(shown.standouts)
+        parts = head, one_line(" ".join(pairs)), ", ".join(shown.speed), ", ".join(shown.standouts)
         _print_line(self._stream, row.time, " | ".join(filter(None, parts)))
 
     def show_text(self, when: float, text: str, level: str) -> None:
@@ -170,7 +163,7 @@ class _LogFile:
         _print_line(self._stream, time.time(), last_line)
 
 
-def _display_for(stream: TextIO | None, info: RunInfo) -> _Display:
+def _display_for(stream: TextIO | None, info: RunInfo) -> "Terminal | _LogFile":
     isatty = getattr(stream or sys.stdout, "isatty", None)
     if isatty and isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
         from distlog.sinks.terminal import Terminal  # importing rich takes a while

@@ -20,7 +20,7 @@ class EndingAlerts:
         return min(self._alerts, key=lambda alert: alert.kind == "signal", default=None)
 
     def note(self, record: Record) -> None:
-        if not isinstance(record, Row | Alert) or record.attempt < self._attempt:
+        if not isinstance(record, (Row, Alert)) or record.attempt < self._attempt:
             return
         if record.attempt > self._attempt:  # an export replays every attempt
             self._attempt = record.attempt

@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distlog.job.checks import require
-from distlog.job.notice import describe
 from distlog.run.codec import strict
 from distlog.run.config import flatten
 from distlog.run.records import Alert, Config, Histogram, Media, Record, Row, RunInfo, Table, Text
@@ -69,9 +68,9 @@ class Mlflow:
     def open(self, info: RunInfo) -> None:
         self._run = _TrackedRun(info, self._tracking_uri, self._experiment, self._adopted)
         self._attempt = info.attempt
-        self._patience = info.timeout * 0.8  # so that a failure is known before the Logger gives up
-        self._tracking = Requests("mlflow", _may_pass)
-        self._artifacts = Requests("mlflow artifacts", _may_pass)
+        patience = info.timeout * 0.8  # so that a failure is known before the Logger gives up
+        self._tracking = Requests("tracking store", patience)
+        self._artifacts = Requests("artifact store", patience)
         self._ending = EndingAlerts()
         self._rows = SettledRows()
         self._ordinals = Ordinals()
@@ -80,7 +79,7 @@ class Mlflow:
         self._latest_time = 0  # in milliseconds
         self._tracking.add(self._run.connect)
         try:
-            self._send()
+            self._tracking.finish()
         except Exception:
             if not self._tracking:  # else the server may come back, and flush() reports it
                 raise
@@ -89,7 +88,7 @@ class Mlflow:
     def write(self, record: Record) -> None:
         self._ending.note(record)
         if len(self._tracking) >= _MOST_WAITING:
-            self._send()  # raises while the server is away, which bounds the memory
+            self._tracking.finish()  # raises while the server is away, which bounds the memory
         run = self._run
         if isinstance(record, Row):
             for row in self._rows.add(record):
@@ -113,13 +112,12 @@ class Mlflow:
             self._add_config(record.config)
 
     def flush(self) -> None:
-        self._send()
+        self._tracking.finish()
         # Only now, so that the metrics of many rows share a request while the server is away.
         self._queue_metrics()
-        self._send()
-        with _naming("artifact store"):
-            self._artifacts.start()
-            self._artifacts.check(self._patience)
+        self._tracking.finish()
+        self._artifacts.start()
+        self._artifacts.check()
 
     def close(self) -> None:
         for row in self._rows.rest():
@@ -129,25 +127,15 @@ class Mlflow:
         status = _STATUS[cause.kind] if cause else "FINISHED"
         self._tracking.add(functools.partial(self._run.end, status))
         try:
-            self._send(is_last_chance=True)
+            self._tracking.finish(is_last_chance=True)
         finally:
             if not self._tracking:
-                self._finish_uploads(is_last_chance=True)
-
-    def _send(self, *, is_last_chance: bool = False) -> None:
-        self._tracking.wait(self._patience, is_last_chance=is_last_chance)
-        with _naming("tracking store"):
-            self._tracking.check(self._patience)
-
-    def _finish_uploads(self, *, is_last_chance: bool = False) -> None:
-        self._artifacts.wait(self._patience, is_last_chance=is_last_chance)
-        with _naming("artifact store"):
-            self._artifacts.check(self._patience)
+                self._artifacts.finish(is_last_chance=True)
 
     def _upload(self, function: Callable[[str, Any], None], path: str, content: object) -> None:
         if len(self._artifacts) >= _MOST_WAITING:
-            self._send()  # which makes the run
-            self._finish_uploads()
+            self._tracking.finish()  # which makes the run
+            self._artifacts.finish()
         self._artifacts.add(functools.partial(function, path, content))
 
     def _stem(self, folder: str, key: str, step: int) -> str:
@@ -171,7 +159,7 @@ class Mlflow:
         self._metrics += [(valid_name(k), float(v), when, row.step) for k, v in row.values.items()]
         if len(self._metrics) + len(row.values) > _MOST_METRICS:  # the next row would not fit
             self._queue_metrics()
-            self._tracking.wait(self._patience)  # now, so that the Logger sees the pace
+            self._tracking.wait()  # now, so that the Logger sees the pace
 
     def _queue_metrics(self) -> None:
         for batch in _batches(self._metrics, _MOST_METRICS):
@@ -295,7 +283,7 @@ class _TrackedRun:
         chosen = os.environ.get("MLFLOW_EXPERIMENT_ID") if is_scripts_store else None
         name = self._experiment or (None if chosen else os.environ.get("MLFLOW_EXPERIMENT_NAME"))
         if not name:
-            return chosen or _default_experiment(self._uri)
+            return chosen or _default_experiment(self._uri, is_scripts_store)
         if (found := self._client.get_experiment_by_name(name)) is None:
             try:
                 return str(self._client.create_experiment(name))
@@ -360,28 +348,11 @@ def _table_text(columns: Mapping[str, tuple[Any, ...]]) -> str:
     return json.dumps({"columns": list(columns), "data": rows})
 
 
-@contextlib.contextmanager
-def _naming(store: str) -> Iterator[None]:
-    """MLflow's errors do not say which of its stores failed."""
-    try:
-        yield
-    except Exception as error:
-        kind = TimeoutError if isinstance(error, TimeoutError) else RuntimeError
-        raise kind(f"MLflow's {store} failed ({describe(error)})") from error
-
-
-def _may_pass(error: Exception) -> bool:
-    """Whether the request may work later. An artifact store's errors are those of `requests`."""
-    status = getattr(getattr(error, "response", None), "status_code", 0)
-    status = getattr(error, "get_http_status_code", lambda: status)()
-    return status >= 500 or status in (408, 429)
-
-
-def _default_experiment(uri: str) -> str:
+def _default_experiment(uri: str, is_scripts_store: bool) -> str:
     """MLflow's own choice, which in a Databricks notebook is that notebook's experiment."""
     chosen = None
-    with contextlib.suppress(ImportError, AttributeError):
-        if uri == importlib.import_module("mlflow").get_tracking_uri():
+    if is_scripts_store:
+        with contextlib.suppress(ImportError, AttributeError):
             registry = importlib.import_module("mlflow.tracking.default_experiment.registry")
             chosen = registry.get_experiment_id()
     if uri.startswith("databricks") and chosen in (None, "0"):

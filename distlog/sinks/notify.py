@@ -3,8 +3,8 @@
 import math
 import re
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import Counter, deque
+from collections.abc import Iterable
 from typing import Any
 
 from distlog.job.checks import require
@@ -20,6 +20,8 @@ from distlog.sinks.selection import overview, own_keys
 
 _NON_FINITE_ROWS = 10
 _MOST_KEYS = 20
+_MOST_SENT = 3  # of each kind of trouble, in any period
+_PERIOD = 600  # seconds
 _TROUBLE = {
     "stall": "has stalled",
     "spike": "has a spike",
@@ -53,7 +55,8 @@ class Notify:
         import apprise
 
         self._info = info
-        self._limit = RateLimit(3, 600, time.monotonic)
+        self._sent_at: dict[str, deque[float]] = {}  # the latest few, by kind of trouble
+        self._held_back: Counter[str] = Counter()  # since the last of each kind was sent
         self._streaks: dict[str, tuple[int, int]] = {}  # non-finite rows, and the last one's step
         self._latest: dict[str, Row] = {}  # for each key, its row at the highest step
         self._ending = EndingAlerts()
@@ -112,9 +115,15 @@ class Notify:
             self._trouble("has non-finite values", text)
 
     def _trouble(self, what: str, body: str) -> None:
-        held_back = self._limit.admit(what)
-        if held_back is not None:
-            self._send(what, body + (f"\n\n{held_back} more were not sent." if held_back else ""))
+        now = time.monotonic()
+        sent_at = self._sent_at.setdefault(what, deque(maxlen=_MOST_SENT))
+        if len(sent_at) == _MOST_SENT and now - sent_at[0] < _PERIOD:
+            self._held_back[what] += 1
+            return
+        sent_at.append(now)
+        if held_back := self._held_back.pop(what, 0):
+            body += f"\n\n{held_back} more were not sent."
+        self._send(what, body)
 
     def _send(self, what: str, body: str) -> None:
         title = f"{self._info.directory.name} {what}"
@@ -126,23 +135,3 @@ class Notify:
         if not is_sent and not self._is_failing:
             notice(f"sinks.Notify could not deliver '{title}' to every URL; it will keep trying")
         self._is_failing = not is_sent
-
-
-class RateLimit:
-    """Admits `count` of each kind in any `seconds`."""
-
-    def __init__(self, count: int, seconds: float, clock: Callable[[], float]) -> None:
-        self._count = count
-        self._seconds = seconds
-        self._clock = clock
-        self._sent: dict[str, deque[float]] = {}
-        self._refused: dict[str, int] = {}
-
-    def admit(self, kind: str) -> int | None:
-        """None to refuse; otherwise how many of this kind were refused since the last one."""
-        sent = self._sent.setdefault(kind, deque(maxlen=self._count))
-        if len(sent) == self._count and self._clock() - sent[0] < self._seconds:
-            self._refused[kind] = self._refused.get(kind, 0) + 1
-            return None
-        sent.append(self._clock())
-        return self._refused.pop(kind, 0)

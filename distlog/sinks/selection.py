@@ -31,15 +31,9 @@ class Reading(NamedTuple):
 
 def reading(row: Row, globs: tuple[str, ...] | None) -> Reading:
     prefix = f"{row.phase}/" if row.phase else ""
-    keys, left_out = _choose(tuple(row.values), prefix, globs)
-    values = {key: row.values[key] for key in keys}
-    if globs is not None:
-        return Reading(values, left_out, [], [])
-    automatic = {
-        key.removeprefix(prefix): value
-        for key, value in row.values.items()
-        if names.is_automatic(key, row.values)
-    }
+    shown, left_out, measured = _choose(tuple(row.values), prefix, globs)
+    values = {key: row.values[key] for key in shown}
+    automatic = {key.removeprefix(prefix): row.values[key] for key in measured}
     return Reading(values, left_out, list(_speed(automatic)), list(_standouts(automatic)))
 
 
@@ -75,15 +69,18 @@ def overview(keys: Collection[str], most: int, prefix: str = "") -> tuple[list[s
 @functools.lru_cache(maxsize=16)  # row after row has the same keys
 def _choose(
     keys: tuple[str, ...], prefix: str, globs: tuple[str, ...] | None
-) -> tuple[list[str], str]:
-    """The caller's keys come first, and of them those without a folder, as the loss is."""
+) -> tuple[list[str], str, list[str]]:
+    """The keys to show, a phrase for those left out, and the automatic keys to put in words."""
     every = set(keys)
     if globs is None:
-        chosen, left_out = overview(own_keys(every), _MOST_KEYS, prefix)
+        shown, left_out = overview(own_keys(every), _MOST_KEYS, prefix)
+        automatic = [key for key in keys if names.is_automatic(key, every)]
     else:
-        chosen, left_out = _matching(every, globs), ""
-    chosen.sort(key=lambda key: (names.is_automatic(key, every), "/" in key.removeprefix(prefix)))
-    return chosen, left_out
+        shown, left_out = _matching(every, globs), ""
+        automatic = []
+    # The caller's keys come first, and of them those without a folder, as the loss is.
+    shown.sort(key=lambda key: (names.is_automatic(key, every), "/" in key.removeprefix(prefix)))
+    return shown, left_out, automatic
 
 
 def _matching(keys: set[str], globs: tuple[str, ...]) -> list[str]:

@@ -4,6 +4,7 @@ import atexit
 import bisect
 import contextlib
 import dataclasses
+import functools
 import html
 import netrc
 import os
@@ -81,7 +82,7 @@ class Wandb:
         if self._is_adopted:
             self._update_config(info.config)
         else:
-            _limit_exit_hook(wandb, self._use)
+            _exit_limit(wandb, os.getpid()).add(self._use)
             self._run = self._use.run = _start_run(wandb, info, self._init_kwargs)
             self._run.define_metric("*", step_metric=STEP_KEY)
         self._run.define_metric(STEP_KEY, hidden=True)
@@ -368,9 +369,9 @@ class _Use:
 class _ExitLimit:
     """A limit on W&B's exit hook, which waits for its own process however long that takes."""
 
-    def __init__(self, wandb: Any) -> None:
+    def __init__(self, wandb: Any, pid: int) -> None:
         self._wandb = wandb
-        self._pid = os.getpid()
+        self._pid = pid
         self._uses: list[_Use] = []
         self._exiting = threading.Event()
         # Started now, since Python 3.12 starts no thread at exit.
@@ -407,10 +408,4 @@ class _ExitLimit:
         self._wandb.teardown(exit_code=1)  # for runs that did not finish; it removes W&B's hook
 
 
-_exit_limits: dict[int, _ExitLimit] = {}  # by process
-
-
-def _limit_exit_hook(wandb: Any, use: _Use) -> None:
-    if os.getpid() not in _exit_limits:
-        _exit_limits[os.getpid()] = _ExitLimit(wandb)
-    _exit_limits[os.getpid()].add(use)
+_exit_limit = functools.cache(_ExitLimit)  # one for each process

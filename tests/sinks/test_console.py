@@ -31,7 +31,7 @@ def test_piped_output_is_plain_timestamped_lines(tmp_path):
         log.text("note", HOSTILE)
     lines = stream.buffer.getvalue().decode().splitlines()
     assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \w", line) for line in lines)
-    assert lines[0].endswith(f"logging to {tmp_path} from 1 rank")
+    assert lines[0].endswith(f"logging to {tmp_path} in a job of 1 rank")
     assert re.search(r"finished at step 2 after 0:00:\d\d$", lines[-1])
     assert any(line.endswith(SHOWN) for line in lines)
     assert any(r"step 2/2 eta 0:00:00 | \u732b=2.000" in line for line in lines)

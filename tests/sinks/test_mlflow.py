@@ -322,4 +322,4 @@ def test_a_failing_artifact_store_costs_only_the_files(tmp_path, server, hangs):
         server.sink.close()
     assert b'"FINISHED"' in b"".join(server.bodies)
     server.may_refuse.set()
-    until(lambda: not any("artifacts" in thread.name for thread in threading.enumerate()))
+    until(lambda: not any("artifact" in thread.name for thread in threading.enumerate()))

@@ -3,12 +3,13 @@ import email.policy
 import logging
 import math
 import sys
+from unittest import mock
 
 import pytest
 from aiosmtpd.controller import Controller
 
 from distlog import sinks
-from distlog.sinks.notify import RateLimit
+from distlog.sinks import notify
 from tests.support.logs import alerts, quiet
 from tests.support.ranks import free_port, on_ranks, until
 from tests.support.readers import replay
@@ -88,12 +89,19 @@ def test_urls_reach_no_file_or_console_even_when_sending_fails(
     assert alerts(tmp_path) == []
 
 
-def test_the_rate_limit_counts_what_it_held_back():
+def test_the_rate_limit_counts_what_it_held_back(tmp_path, mailbox, monkeypatch):
     now = [0]
-    limit = RateLimit(2, 60, lambda: now[0])
-    assert [limit.admit(kind) for kind in "aaaba"] == [0, 0, None, 0, None]
-    now[0] = 60
-    assert limit.admit("a") == 2
+    monkeypatch.setattr(notify, "time", mock.Mock(monotonic=lambda: now[0]))
+
+    def records():
+        yield from (alert(kind, 0) for kind in ["spike"] * 4 + ["stall", "spike"])
+        now[0] = 600
+        yield from [alert("spike", 0)] * 2
+
+    replay(sinks.Notify(mailbox.url), tmp_path / "run", records())
+    assert mailbox.subjects[1:-1] == ["has a spike"] * 3 + ["has stalled"] + ["has a spike"] * 2
+    assert "2 more were not sent" in mailbox[5].get_content()
+    assert sum("not sent" in mail.get_content() for mail in mailbox) == 1
 
 
 def alert(kind, rank, signal=None):

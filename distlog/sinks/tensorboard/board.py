@@ -7,7 +7,6 @@ import io
 import json
 import math
 import re
-import struct
 import wave
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -52,6 +52,7 @@ class Board:
     def __init__(self, directory: Path, info: RunInfo) -> None:
         self._info = info
         self._log = EventLog(directory, info.attempt)
+        self._row_event = functools.lru_cache(64)(_RowEvent)  # rows repeat their keys
         self._marks = Marks()
         self._ordinals = Ordinals()
         self._alerts: dict[int, list[Alert]] = {}  # by step
@@ -74,26 +75,21 @@ class Board:
     def _add_row(self, row: Row) -> None:
         if self._resume:
             self._resume.before(row, row.values)
-        values = row.values
-        tags, positions = _layout(tuple(values))
-        if positions:
-            texts = [_position(_WORST + key, values[key]) for key in positions]
-            self._log.set_all(row.step, row.time, texts)
-            values = {key: value for key, value in values.items() if key not in positions}
-        self._log.set_scalars(row.step, row.time, tags, values.values())
+        event = self._row_event(tuple(row.values))
+        self._log.set_all(event.filled(row), event.tags)
         if missing := self._marks.of(row):
             self._log.set(row.step, row.time, _scalar(MISSING_KEY, missing))
         elif missing == 0:
             self._log.remove(row.step, MISSING_KEY)
 
     def _add_item(self, item: Item) -> None:
-        ordinal = _ordinal(item, self._ordinals)
-        values = [make(tag) for tag, make in _makers(item, ordinal).items()]
+        makers = _makers(item, self._ordinals)
+        values = [make() for make in makers.values()]
         if self._resume:
             self._resume.before(item, [item.key])
-            if ordinal == 1:
+            if item.key in makers:  # it is the first at its key and step
                 self._resume.make_room(item)
-            self._resume.spare(item.step, [value.tag for value in values])
+            self._resume.spare(item.step, makers)
         for value in values:
             self._log.set(item.step, item.time, value)
 
@@ -102,6 +98,33 @@ class Board:
             # With the id, since TensorBoard would average two trials of one name.
             trial = utf8(f"{self._info.directory.name} ({self._info.run_id[:6]})")
             self._log.set_hparams(hparams_pb(flat, trial).SerializeToString())
+
+
+class _RowEvent:
+    """An event for rows with these keys. Filling it in again is much quicker than making one."""
+
+    def __init__(self, keys: tuple[str, ...]) -> None:
+        every = frozenset(keys)
+        self.tags = [_tag(key, every) for key in keys]
+        self._event = Event()
+        self._scalars: dict[str, Value] = {}
+        self._texts: dict[str, Any] = {}  # ranks and steps, which make no curve
+        for key, tag in zip(keys, self.tags, strict=True):
+            value = self._event.summary.value.add(tag=tag)
+            if names.is_position(key, every):
+                value.CopyFrom(_position(tag, 0))
+                self._texts[key] = value.tensor.string_val
+            else:
+                self._scalars[key] = value
+
+    def filled(self, row: Row) -> Any:
+        self._event.step = row.step
+        self._event.wall_time = row.time
+        for key, value in self._scalars.items():
+            value.simple_value = float(row.values[key])
+        for key, texts in self._texts.items():
+            texts[0] = b"%.0f" % row.values[key]
+        return self._event
 
 
 class _Wanted(NamedTuple):
@@ -251,11 +274,11 @@ class _Resume:
         by_tag: defaultdict[str, list[tuple[int, float, Callable[[], Value]]]] = defaultdict(list)
         for attempt, count, item in history.visible_events():
             assert isinstance(item, Item)
-            for tag, make in _makers(item, _ordinal(item, ordinals)).items():
+            for tag, make in _makers(item, ordinals).items():
                 self._families[item.key].add(tag)
                 if attempt == ATTACHED or count != item.step:
                     self._counts[tag, item.step] = -math.inf if attempt == ATTACHED else count
-                by_tag[tag].append((item.step, item.time, functools.partial(make, tag)))
+                by_tag[tag].append((item.step, item.time, make))
         return ((tag, _wanted_items(items)) for tag, items in by_tag.items())
 
 
@@ -286,31 +309,19 @@ def _tag(key: str, keys: Collection[str]) -> str:
     return _WORST + key if is_detail else key
 
 
-@functools.lru_cache(64)
-def _layout(keys: tuple[str, ...]) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The tags of a row's scalars, and its keys that are ranks or steps, which make no curve."""
-    every = frozenset(keys)
-    positions = frozenset(key for key in keys if names.is_position(key, every))
-    return tuple(_tag(key, every) for key in keys if key not in positions), positions
-
-
-def _ordinal(item: Item, ordinals: Ordinals) -> int:
-    """A histogram that comes again is a correction."""
-    return 1 if isinstance(item, Histogram) else ordinals.next(item.key, item.step)
-
-
-def _makers(item: Item, ordinal: int) -> dict[str, Callable[[str], Value]]:
+def _makers(item: Item, ordinals: Ordinals) -> dict[str, Callable[[], Value]]:
     """TensorBoard shows one item for each tag and step, so further ones get their own tags."""
+    if isinstance(item, Histogram):  # one that comes again is a correction
+        return {item.key: lambda: _histogram(item.key, item)}
+    ordinal = ordinals.next(item.key, item.step)
     tag = item.key if ordinal == 1 else f"{item.key}/{ordinal}"
-    if isinstance(item, Histogram):
-        return {tag: functools.partial(_histogram, histogram=item)}
     if isinstance(item, Text):
-        return {tag: functools.partial(_text, text=item.text)}
+        return {tag: lambda: _text(tag, item.text)}
     if isinstance(item, Table):
-        return {tag: functools.partial(_table, table=item)}
-    makers: dict[str, Callable[[str], Value]] = {tag: functools.partial(_media, media=item)}
+        return {tag: lambda: _table(tag, item)}
+    makers = {tag: lambda: _media(tag, item)}
     if item.captions:
-        makers[f"{tag}/captions"] = functools.partial(_text, text="\n".join(item.captions))
+        makers[f"{tag}/captions"] = lambda: _text(f"{tag}/captions", "\n".join(item.captions))
     return makers
 
 
@@ -338,7 +349,6 @@ def _scalar(tag: str, number: float) -> Value:
     return Summary.Value(tag=tag, simple_value=number)
 
 
-@functools.lru_cache(256)  # mostly the same few ranks
 def _position(tag: str, number: float) -> Value:
     return _markdown(tag, f"{number:.0f}")
 
@@ -392,14 +402,7 @@ def _histogram(tag: str, histogram: Histogram) -> Value:
     """Without the sum and the sum of squares, which bins do not know and TensorBoard ignores."""
     counts = histogram.counts
     edges = histogram.edges
-    # In protobuf's wire format, since filling a repeated field takes over twice as long. A field's
-    # first byte is 8 times its number, plus 1 for a double or 2 for a run of bytes.
-    size = 8 * len(counts)
-    length = bytes([size & 127 | 128, size >> 7 & 127 | 128, size >> 14 & 127 | 128, size >> 21])
-    value = Summary.Value(tag=tag)
-    value.histo.ParseFromString(
-        struct.pack("<BdBdBd", 9, edges[0], 17, edges[-1], 25, sum(counts))  # min, max, num
-        + struct.pack(f"<B4s{len(counts)}d", 50, length, *edges[1:])  # bucket_limit
-        + struct.pack(f"<B4s{len(counts)}d", 58, length, *counts)  # bucket
+    bins = HistogramProto(
+        min=edges[0], max=edges[-1], num=sum(counts), bucket_limit=edges[1:], bucket=counts
     )
-    return value
+    return Summary.Value(tag=tag, histo=bins)

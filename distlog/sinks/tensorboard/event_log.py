@@ -23,7 +23,8 @@ import re
 import struct
 import time
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,8 +94,8 @@ class EventLog:
         self._appender = Appender(path, _header())
         self._unflushed = 0  # bytes
         self._has_hparams = False
-        self._scalar_event = functools.lru_cache(64)(_scalar_event)  # rows repeat their keys
-        self._last_steps: dict[str, int] = {}  # of each tag; it may be too high, never too low
+        # Each tag's last step. It may be too high, never too low.
+        self._last_steps: defaultdict[str, float] = defaultdict(lambda: -math.inf)
         # Changes at earlier steps, by tag and step. None removes a point.
         self._waiting: dict[str, dict[int, tuple[float, bytes] | None]] = {}
         self._waiting_bytes = 0
@@ -103,38 +104,20 @@ class EventLog:
         # Places at which reading can start, each after the highest step that lies before it.
         self._marks: list[tuple[float, int]] = [(-math.inf, 0)]
 
-    def set_scalars(
-        self, step: int, when: float, tags: tuple[str, ...], values: Iterable[float]
-    ) -> None:
-        """As `set` for each, but in one event."""
-        event, slots = self._scalar_event(tags)
-        for slot, value in zip(slots, values, strict=True):
-            slot.simple_value = float(value)
-        last_steps = self._last_steps
-        for tag in tags:
-            if step <= last_steps.get(tag, step - 1):
-                for slot in slots:
-                    self.set(step, when, slot)
-                return
-        last_steps.update(dict.fromkeys(tags, step))
-        event.step = step
-        event.wall_time = when
-        self._append(event)
-
-    def set_all(self, step: int, when: float, values: list[Value]) -> None:
-        """As `set` for each, but in one event."""
-        tags = [value.tag for value in values]
-        if any(step <= self._last_steps.get(tag, step - 1) for tag in tags):
-            for value in values:
-                self.set(step, when, value)
-            return
-        self._last_steps.update(dict.fromkeys(tags, step))
-        self._append(Event(wall_time=when, step=step, summary=Summary(value=values)))
+    def set_all(self, event: Any, tags: Sequence[str]) -> None:
+        """As `set` for each of the event's values, which have these tags. It keeps no part."""
+        step = event.step
+        if step > max(map(self._last_steps.__getitem__, tags), default=-math.inf):
+            self._last_steps.update(dict.fromkeys(tags, step))
+            self._append(event)
+        else:
+            for value in event.summary.value:
+                self.set(step, event.wall_time, value)
 
     def set(self, step: int, when: float, value: Value) -> None:
         if self._waiting_bytes > _MOST_WAITING:
             self._apply_changes()
-        if step > self._last_steps.get(value.tag, step - 1):
+        if step > self._last_steps[value.tag]:
             self._append_point(TagPoint(step, when, value))
             return
         data = value.SerializeToString()
@@ -142,7 +125,7 @@ class EventLog:
         self._waiting_bytes += len(data) + _BYTES_AROUND_A_POINT
 
     def remove(self, step: int, tag: str) -> None:
-        if step <= self._last_steps.get(tag, step - 1):
+        if step <= self._last_steps[tag]:
             self._waiting.setdefault(tag, {})[step] = None
 
     def remove_from(self, firsts: Mapping[str, float], stays: Callable[[str, int], bool]) -> None:
@@ -157,7 +140,7 @@ class EventLog:
         """Replace the tag's points from the step `first` on."""
         points = iter(points)
         point = next(points, None)
-        if first <= self._last_steps.get(tag, first - 1):
+        if first <= self._last_steps[tag]:
             self._append(Event(wall_time=time.time(), step=first + 1, summary=Summary()))
             if point is None or point.step > first:
                 eraser = Summary.Value(tag=tag, **{_ERASER: b""})
@@ -173,7 +156,7 @@ class EventLog:
     def load(self) -> dict[str, Curve]:
         """What the files of earlier attempts show. Call it before writing."""
         curves = self._read(None)
-        self._last_steps = {tag: curve.steps[-1] for tag, curve in curves.items() if curve.steps}
+        self._last_steps |= {tag: curve.steps[-1] for tag, curve in curves.items() if curve.steps}
         return curves
 
     def set_hparams(self, summary: bytes) -> None:
@@ -192,7 +175,7 @@ class EventLog:
                 draft.replace(directory / f"{_PREFIX}.0.hparams")
         self._has_hparams = True
 
-    def flush(self, *, is_last: bool = False) -> None:
+    def flush(self, *, is_last: bool) -> None:
         if self._waiting:
             now = time.monotonic()
             earned = (now - self._allowed_at) * _ALLOWANCE_PER_SECOND
@@ -221,11 +204,7 @@ class EventLog:
 
     def _tails(self, firsts: Mapping[str, float]) -> dict[str, Curve]:
         """Each tag's points from its first step on."""
-        wanted = {
-            tag: first
-            for tag, first in firsts.items()
-            if tag in self._last_steps and first <= self._last_steps[tag]
-        }
+        wanted = {tag: first for tag, first in firsts.items() if first <= self._last_steps[tag]}
         if not wanted:
             return {}
         self._appender.flush()
@@ -235,7 +214,8 @@ class EventLog:
         """The given tags from their first steps on, or all."""
         lowest = min(firsts.values()) if firsts else -math.inf
         number, offset = divmod(self._marks[-1][1], _FILE_SIZE)
-        if offset > _size(self._paths[number]):  # the file was removed
+        path = self._paths[number]
+        if not path.exists() or offset > path.stat().st_size:  # the file was removed
             del self._marks[1:]
         highest, start = self._marks[max(bisect.bisect_left(self._marks, (lowest,)) - 1, 0)]
         curves: dict[str, Curve] = {}
@@ -281,10 +261,9 @@ class EventLog:
             offset = 0
 
     def _append_point(self, point: TagPoint) -> None:
-        event = Event(wall_time=point.time, step=point.step)
-        event.summary.value.append(point.value)
         self._last_steps[point.value.tag] = point.step
-        self._append(event)
+        summary = Summary(value=[point.value])
+        self._append(Event(wall_time=point.time, step=point.step, summary=summary))
 
     def _append(self, event: Any) -> None:
         record = _framed(event)
@@ -294,16 +273,6 @@ class EventLog:
             self._unflushed = 0
             with contextlib.suppress(OSError):  # the next flush reports it
                 self._appender.flush()
-
-
-def _scalar_event(tags: tuple[str, ...]) -> tuple[Any, list[Value]]:
-    """An event to fill in again and again, which is quicker than making one."""
-    event = Event()
-    return event, [event.summary.value.add(tag=tag) for tag in tags]
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
 
 
 def _header() -> bytes:
