@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distlog.job.checks import require
+from distlog.job.notice import notice
 from distlog.run.codec import strict
 from distlog.run.config import flatten
 from distlog.run.records import Alert, Config, Histogram, Media, Record, Row, RunInfo, Table, Text
@@ -129,7 +130,14 @@ class Mlflow:
         try:
             self._tracking.finish(is_last_chance=True)
         finally:
-            if not self._tracking:
+            if self._tracking:
+                # The Logger counts what was written as delivered, so it cannot tell of this.
+                notice(
+                    f"sinks.Mlflow closed with {len(self._tracking) + len(self._artifacts):,} "
+                    "request(s) unanswered, so its run is incomplete; `distlog export` makes a "
+                    "whole copy"
+                )
+            else:
                 self._artifacts.finish(is_last_chance=True)
 
     def _upload(self, function: Callable[[str, Any], None], path: str, content: object) -> None:

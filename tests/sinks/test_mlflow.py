@@ -304,6 +304,16 @@ def test_a_silent_server_is_waited_for_only_until_the_timeout(tmp_path, server):
     assert [(point["key"], point["value"]) for point in sent(server, "metrics")] == [("loss", 0.5)]
 
 
+def test_closing_on_a_silent_server_says_that_the_run_is_incomplete(tmp_path, server, capfd):
+    server.sink.open(sinks.RunInfo(tmp_path, "id", "main", 0, {}, 1, timeout=0.1))
+    server.sink.write(sinks.Row(1, {"loss": 0.5}))
+    with pytest.raises(TimeoutError):
+        server.sink.close()
+    assert "unanswered, so its run is incomplete" in capfd.readouterr().err
+    server.may_answer.set()
+    until(lambda: not any("mlflow" in thread.name for thread in threading.enumerate()))
+
+
 @pytest.mark.parametrize("hangs", [False, True], ids=["fails", "hangs, as while MLflow retries"])
 def test_a_failing_artifact_store_costs_only_the_files(tmp_path, server, hangs):
     server.may_refuse = threading.Event()
