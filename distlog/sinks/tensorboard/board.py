@@ -7,6 +7,7 @@ import io
 import json
 import math
 import re
+import struct
 import wave
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -402,7 +403,14 @@ def _histogram(tag: str, histogram: Histogram) -> Value:
     """Without the sum and the sum of squares, which bins do not know and TensorBoard ignores."""
     counts = histogram.counts
     edges = histogram.edges
-    bins = HistogramProto(
-        min=edges[0], max=edges[-1], num=sum(counts), bucket_limit=edges[1:], bucket=counts
+    # In protobuf's wire format, since filling a repeated field takes over twice as long. A field's
+    # first byte is 8 times its number, plus 1 for a double or 2 for a run of bytes.
+    size = 8 * len(counts)
+    length = bytes([size & 127 | 128, size >> 7 & 127 | 128, size >> 14 & 127 | 128, size >> 21])
+    value = Summary.Value(tag=tag)
+    value.histo.ParseFromString(
+        struct.pack("<BdBdBd", 9, edges[0], 17, edges[-1], 25, sum(counts))  # min, max, num
+        + struct.pack(f"<B4s{len(counts)}d", 50, length, *edges[1:])  # bucket_limit
+        + struct.pack(f"<B4s{len(counts)}d", 58, length, *counts)  # bucket
     )
-    return Summary.Value(tag=tag, histo=bins)
+    return value
