@@ -1,14 +1,11 @@
 """The Logger's methods for media. Each checks its arguments and hands over a draft."""
 
 import abc
-import time
-from collections.abc import Callable, Hashable
 from typing import Any
 
-from distlog.job.checks import plain_text
 from distlog.job.eager import eager
 from distlog.media.audio import audio_draft
-from distlog.media.draft import Cells, Draft, Labels, Warn
+from distlog.media.draft import Draft, Labels
 from distlog.media.pictures import Look, images_draft, video_draft
 from distlog.media.pixels import ValueRange
 from distlog.media.plots import (
@@ -19,28 +16,17 @@ from distlog.media.plots import (
     spectrogram_draft,
 )
 from distlog.media.save import FromRanks as FromRanks
-from distlog.media.table import shortened_text, table_draft
-from distlog.run.records import Table, Text
+from distlog.media.table import table_draft, text_draft
 
 
 class MediaCalls(abc.ABC):
-    """The part of `Logger` that logs media. The three abstract methods are all that it needs."""
+    """The part of `Logger` that logs media. The abstract method is all that it needs."""
 
     @abc.abstractmethod
     def _media(
         self, key: str, draft: Draft | None, step: int | None, from_ranks: FromRanks
     ) -> None:
         """Queue the draft for encoding, if it is this rank's to log. None is an empty batch."""
-
-    @abc.abstractmethod
-    def _record(
-        self, key: str, make: Callable[[int, str], Any], step: int | None, from_ranks: FromRanks
-    ) -> None:
-        """Log the record `make(step, full_key)`, if it is this rank's to log."""
-
-    @abc.abstractmethod
-    def _alert(self, kind: str, message: str, once: Hashable) -> None:
-        """Raise an alert about this rank, unless one of this kind and `once` has been raised."""
 
     @eager
     def images(
@@ -206,14 +192,7 @@ class MediaCalls(abc.ABC):
         self, key: str, text: str, *, step: int | None = None, from_ranks: FromRanks = None
     ) -> None:
         """Log text, which every sink shows as typed. Local; never waits for the device."""
-        if not isinstance(text, str):
-            raise TypeError(f"text {key!r} is a {type(text).__name__}; pass a string")
-
-        def make(at: int, full_key: str) -> Text:
-            shown = shortened_text(f"text {full_key!r}", plain_text(text), self._alerter(full_key))
-            return Text(at, full_key, shown, time.time())
-
-        self._record(key, make, step, from_ranks)
+        self._media(key, text_draft(f"text {key!r}", text), step, from_ranks)
 
     @eager
     def table(
@@ -224,18 +203,4 @@ class MediaCalls(abc.ABC):
         A cell is text, a number or None, or a list or dict, which is shown as JSON. A table that is
         too large is shortened, with an alert.
         """
-        draft = table_draft(f"table {key!r}", columns)
-        if draft is None or draft.load():
-            self._media(key, draft, step, from_ranks)
-            return
-
-        def make(at: int, full_key: str) -> Table:
-            """With no cell on a device, the table need not queue behind pictures."""
-            [cells] = draft.encode([], self._alerter(full_key))
-            assert isinstance(cells, Cells)
-            return Table(at, full_key, cells.columns, time.time())
-
-        self._record(key, make, step, from_ranks)
-
-    def _alerter(self, full_key: str) -> Warn:
-        return lambda topic, text: self._alert("media", text, (full_key, topic))
+        self._media(key, table_draft(f"table {key!r}", columns), step, from_ranks)

@@ -208,30 +208,25 @@ def _call_hook(hook: Any, batch: Any, split: str, kwargs: Mapping[str, Any]) -> 
         parameters = inspect.signature(hook).parameters
     except ValueError:  # a TorchScript method has no signature
         return hook(batch, **kwargs)
-    if "split" in parameters:
-        return hook(batch, **{"split": split, **kwargs})
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    is_named = "split" in parameters
+    if is_named or any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
         try:
             return hook(batch, **{"split": split, **kwargs})
         except TypeError as error:
             # The hook may pass its keywords on to a function that has no use for this one.
-            if "keyword argument 'split'" not in str(error):
+            if is_named or "keyword argument 'split'" not in str(error):
                 raise
     return hook(batch, **kwargs)
 
 
 def _owner_of_hooks(model: Any) -> Any:
     """The model inside DDP's, Fabric's and torch.compile's wrappers."""
-    owner = None
     inner = model
     while isinstance(inner, torch.nn.Module):
         if any(hasattr(type(inner), hook) or hook in vars(inner) for hook in _HOOKS):
-            owner = inner
-            break
+            return inner
         inner = getattr(inner, "_orig_mod", None) or getattr(inner, "module", None)
-    if owner is None:
-        raise TypeError(
-            f"SampleLogger: {type(model).__name__} has neither log_images(batch) nor "
-            "log_videos(batch); add one that returns a dict of samples"
-        )
-    return owner
+    raise TypeError(
+        f"SampleLogger: {type(model).__name__} has neither log_images(batch) nor "
+        "log_videos(batch); add one that returns a dict of samples"
+    )

@@ -15,11 +15,11 @@ from distlog.media.draft import (
     Warn,
     caption_texts,
     checked_labels,
-    defer,
     percent,
+    with_options,
 )
 from distlog.media.formats import CHANNEL_LAYOUTS, Array, Sound, encode_flac, encode_wav
-from distlog.media.tensors import chunks, converted, joined, shape_of, view_of
+from distlog.media.tensors import chunks, converted, joined, rearranged, shape_of, view_of
 
 _MOST_CHANNELS = len(CHANNEL_LAYOUTS)
 _FULL_SCALE = {1: 2**7, 2: 2**15, 4: 2**31, 8: 2**15}  # of integers, by their bytes
@@ -35,10 +35,7 @@ class Waves(NamedTuple):
     warning: str | None
 
     def portion(self, value: Any, what: str) -> Portion:
-        tensor = view_of(value, what)
-        missing = [axis for axis in "btc" if axis not in self.axes]
-        order = [[*missing, *self.axes].index(axis) for axis in "btc"]
-        clips = tensor[(None,) * len(missing)].permute(order)[: self.shape[0]]
+        clips = rearranged(view_of(value, what), self.axes, "btc")[: self.shape[0]]
         return Portion([clips], _to_pcm, 2 * math.prod(self.shape))
 
 
@@ -59,32 +56,30 @@ def audio_draft(
         require("av", f"{what}: FLAC")
     room = math.inf if limit is None else whole_number(f"{what}: limit", limit, 1)
     in_list = isinstance(waveform, list | tuple)
-    values = []
-    batches = []
+    heard = []  # the batches that have samples
+    values = []  # and their data
+    places: list[int] = []  # of their clips, among all that are shown
     total = 0
     shown = 0
     for value in waveform if in_list else [waveform]:
         waves = find_waves(value, layout, what, room - shown, in_list=in_list)
-        total = total + waves.total
-        shown = shown + waves.shape[0]
-        values.append(value)
-        batches.append(waves)
+        if 0 not in waves.shape:
+            heard.append(waves)
+            values.append(value)
+            places += range(shown, shown + waves.shape[0])
+        total += waves.total
+        shown += waves.shape[0]
     labels = checked_labels(captions, "captions", what, total, shown, "clips")
-    deferred, label_portions = defer(labels, what)
-    is_heard = [0 not in waves.shape for waves in batches]
-    if not any(is_heard):
+    if not heard:
         return None
-    heard = [waves for waves in batches if 0 not in waves.shape]
 
     def load() -> list[Portion]:
-        given = zip(batches, values, is_heard, strict=True)
-        return [waves.portion(value, what) for waves, value, keep in given if keep] + label_portions
+        return [waves.portion(value, what) for waves, value in zip(heard, values, strict=True)]
 
-    def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
+    def encode(portions: list[list[Array]], labels: Any, warn: Warn) -> list[Encoded]:
         if doubt := next((waves.warning for waves in heard if waves.warning), None):
             warn("shape", doubt)
-        texts = caption_texts(deferred.read(portions), what, warn)
-        places = np.flatnonzero(np.repeat(is_heard, [waves.shape[0] for waves in batches]))
+        texts = caption_texts(labels, what, warn)
         encoded = []
         for place, samples in zip(places, read_clips(heard, portions, what, warn), strict=True):
             sound = Sound(samples, rate)
@@ -93,7 +88,7 @@ def audio_draft(
             encoded.append(Encoded("audio", files, texts[place : place + 1]))
         return encoded
 
-    return Draft(load, encode)
+    return with_options(what, labels, load, encode)
 
 
 def checked_rate(sample_rate: Any, what: str) -> int:

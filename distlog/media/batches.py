@@ -11,7 +11,7 @@ import torch
 
 from distlog.job.checks import whole_number
 from distlog.media.pixels import Range
-from distlog.media.tensors import is_on_device, shape_of, view_of
+from distlog.media.tensors import check_one_device, rearranged, shape_of, view_of
 
 AXES = ("b", "t", "c", "h", "w")
 CHANNELS = (1, 3, 4)
@@ -48,11 +48,6 @@ class AxisOrder(NamedTuple):
     def has_pixels(self) -> bool:
         return all(map(self.size, "chw"))
 
-    @property
-    def pattern(self) -> str:
-        """The einops pattern to `b t c h w`."""
-        return f"{' '.join(self.axes)} -> {' '.join(a if a in self.axes else '1' for a in AXES)}"
-
 
 class PictureSource(NamedTuple):
     """The first `shown` samples of one value in the `panel`th batch, or the stills of one clip."""
@@ -74,8 +69,6 @@ class PictureSource(NamedTuple):
 
     def tensors(self, what: str) -> list[torch.Tensor]:
         """Views, each `b t c h w`."""
-        import einops
-
         views = []
         for value in self.values:
             if is_pil(value):
@@ -84,7 +77,7 @@ class PictureSource(NamedTuple):
                 leading = (slice(None),) * self.layout.axes.index("b")
                 value = value if isinstance(value, np.ndarray) else view_of(value, what)
                 value = value[(*leading, slice(self.shown))]  # before anything could copy it
-            views.append(einops.rearrange(view_of(value, what), self.layout.pattern))
+            views.append(rearranged(view_of(value, what), self.layout.axes, AXES))
         return views
 
     def range(self, given: Range) -> Range:
@@ -199,9 +192,7 @@ def _shared(stills: Sequence[Any], layouts: list[AxisOrder], what: str) -> AxisO
     if len(set(layouts)) > 1:
         shapes = sorted({layout.shape for layout in layouts})
         raise ValueError(f"{what}: the frames have shapes {shapes}; pass frames of one shape")
-    places = {str(still.device) if is_on_device(still) else "cpu" for still in stills}
-    if len(places) > 1:
-        raise ValueError(f"{what}: the frames are on {sorted(places)}; use one device")
+    check_one_device(stills, f"{what}: the frames are")
     return layouts[0]
 
 
@@ -260,14 +251,12 @@ def _resolve(
     else:
         fitting = _usual(candidates)
     if given is None and fitting:
-        if video and len(set(map(_longer_axes, fitting))) > 1:
-            raise ValueError(f"{what}: shape {shape} fits {_list(fitting)}; pass layout= to choose")
         layout = fitting[0]
         if len(set(map(_longer_axes, fitting))) > 1:
-            warning = (
-                f"shape {shape} fits {_list(fitting)}; took {_list(fitting[:1])}. "
-                "Pass layout= to choose"
-            )
+            doubt = f"shape {shape} fits {_list(fitting)}"
+            if video:
+                raise ValueError(f"{what}: {doubt}; pass layout= to choose")
+            warning = f"{doubt}; took {_list([layout])}. Pass layout= to choose"
             layout = layout._replace(warning=warning)
     elif given is None:
         strips = "" if video else ", or layout='b t c h w' for strips of frames"

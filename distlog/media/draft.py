@@ -2,7 +2,7 @@
 
 A call makes a draft. Its portions are made small where their data is, and brought to the host.
 There the draft encodes them into products. Captions, ranges and cells may be on a device too:
-those are deferred, which is to say that they travel as portions of their own.
+`with_options` sends those along as portions of their own.
 """
 
 import itertools
@@ -48,11 +48,8 @@ class BinCounts(NamedTuple):
     non_finite: int
 
 
-class Cells(NamedTuple):
-    columns: dict[str, tuple[str | float | None, ...]]
-
-
-Product: TypeAlias = Encoded | BinCounts | Cells
+Cells: TypeAlias = dict[str, tuple[str | float | None, ...]]  # a table's, by column
+Product: TypeAlias = Encoded | BinCounts | Cells | str
 
 
 class Portion(NamedTuple):
@@ -93,63 +90,64 @@ def percent(share: float) -> str:
     return "over 99%" if 0.99 < share < 1 - 1e-6 else f"{float(f'{100 * share:.2g}'):g}%"
 
 
-class Deferred(NamedTuple):
-    """Nested lists and dicts, with a mark for each device tensor, and each portion's shape."""
+def with_options(
+    what: str,
+    options: Any,
+    load: Callable[[], list[Portion]],
+    encode: Callable[[list[list[Array]], Any, Warn], Sequence[Product]],
+) -> Draft:
+    """A draft whose `encode` also gets `options` as plain Python, with their values of now.
 
-    marked: Any
-    shapes: list[tuple[int, ...]]
-
-    def read(self, portions: list[list[Array]]) -> Any:
-        """The value as plain Python. Takes its own portions from the end of the item's."""
-        own = [portions.pop() for _ in self.shapes][::-1]
-        stacks = (joined(pieces, shape) for pieces, shape in zip(own, self.shapes, strict=True))
-        return _filled(self.marked, (row for stack in stacks for row in stack.tolist()))
-
-
-def defer(value: Any, what: str) -> tuple[Deferred, list[Portion]]:
-    """A snapshot of what is on the host, and portions for the rest, to be put last in the item."""
+    They are nested lists and dicts, in which any tensor may be on a device.
+    """
     tensors: list[torch.Tensor] = []
+    marked = _marked(options, tensors, what)
+    own = exact_portions(tensors)
+    shapes = [(len(portion.tensors), *portion.tensors[0].shape) for portion in own]
 
-    def mark(item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return [mark(inner) for inner in item]
-        if isinstance(item, dict):
-            return {key: mark(inner) for key, inner in item.items()}
-        if isinstance(item, torch.Tensor):
-            item = view_of(item, what)
-            if is_on_device(item):
-                tensors.append(item)
-                return _AWAITED
-        return item.tolist() if isinstance(item, torch.Tensor | np.ndarray) else item
+    def fill_in_and_encode(portions: list[list[Array]], warn: Warn) -> Sequence[Product]:
+        first = len(portions) - len(shapes)
+        stacks = map(joined, portions[first:], shapes)
+        arrived = (row for stack in stacks for row in stack.tolist())
+        return encode(portions[:first], _filled(marked, arrived), warn)
 
-    marked = mark(value)
-    portions = exact_portions(tensors)
-    return Deferred(marked, [(len(p.tensors), *p.tensors[0].shape) for p in portions]), portions
+    return Draft(lambda: load() + own, fill_in_and_encode)
+
+
+def _marked(item: Any, awaited: list[torch.Tensor], what: str) -> Any:
+    """A snapshot of what is on the host. Other tensors leave a mark, and go in `awaited`."""
+    if isinstance(item, list | tuple):
+        return [_marked(inner, awaited, what) for inner in item]
+    if isinstance(item, dict):
+        return {key: _marked(inner, awaited, what) for key, inner in item.items()}
+    if isinstance(item, torch.Tensor):
+        item = view_of(item, what)
+        if is_on_device(item):
+            awaited.append(item)
+            return _AWAITED
+    return item.tolist() if isinstance(item, torch.Tensor | np.ndarray) else item
+
+
+def _filled(marked: Any, arrived: Iterator[Any]) -> Any:
+    if isinstance(marked, list):
+        return [_filled(item, arrived) for item in marked]
+    if isinstance(marked, dict):
+        return {key: _filled(item, arrived) for key, item in marked.items()}
+    return next(arrived) if marked is _AWAITED else marked
 
 
 def exact_portions(tensors: Sequence[torch.Tensor]) -> list[Portion]:
     """Portions that keep every value: one for each run of tensors that can be stacked."""
-    runs = [list(run) for _, run in itertools.groupby(tensors, _form)]
+    alike = itertools.groupby(tensors, lambda tensor: (tensor.device, tensor.dtype, tensor.shape))
+    runs = [list(run) for _, run in alike]
     return [
         Portion(run, copied, len(run) * run[0].numel() * storable(run[0].dtype).itemsize)
         for run in runs
     ]
 
 
-def _form(tensor: torch.Tensor) -> object:
-    return tensor.device, tensor.dtype, tensor.shape
-
-
-def _filled(marked: Any, values: Iterator[Any]) -> Any:
-    if isinstance(marked, list):
-        return [_filled(item, values) for item in marked]
-    if isinstance(marked, dict):
-        return {key: _filled(item, values) for key, item in marked.items()}
-    return next(values) if marked is _AWAITED else marked
-
-
 def checked_labels(given: Any, name: str, what: str, total: int, shown: int, of: str) -> Any:
-    """The first `shown` labels, for `defer`. Any number from `shown` to `total` may be given."""
+    """The first `shown` labels, as options. Any number from `shown` to `total` may be given."""
     if given is None:
         return []
     is_single = isinstance(given, str) or getattr(given, "ndim", None) == 0

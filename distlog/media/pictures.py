@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +20,8 @@ from distlog.media.draft import (
     as_text,
     caption_texts,
     checked_labels,
-    defer,
     percent,
+    with_options,
 )
 from distlog.media.formats import Array, Sound, encode_gif, encode_mp4, encode_png
 from distlog.media.pixels import (
@@ -56,6 +56,8 @@ class Look(NamedTuple):
     titles: Any
 
 
+# What a source becomes where its data is. A copy waits for a range that is on a device.
+_Conversion = Literal["levels", "classes", "copy"]
 # Makes the files from a canvas, and from the portions that were loaded before the pictures'.
 _Encoder = Callable[[Array, list[list[Array]], Warn], dict[str, bytes]]
 
@@ -146,26 +148,24 @@ def _draft(
             ranges[source.panel].check_channels(source.layout.size("c"), what)
     captions = checked_labels(look.captions, "captions", what, total, shown, "samples")
     titles = checked_labels(look.titles, "titles", what, count, count, "batches")
-    deferred, option_portions = defer([captions, titles, ranges], what)
     if not shown:
         return None
     # What `encode` needs of the sources, which hold the caller's tensors.
     places = [(source.panel, source.shape) for source in sources]
     doubt = _doubt(sources, colours is not None)
     strips = kind == "image" and any("t" in source.layout.axes for source in sources)
-    conversions: list[object] = []  # the function with which `load` has each source shrunk
+    conversions = [_conversion(s, ranges[s.panel], are_labels[s.panel]) for s in sources]
 
     def load() -> list[Portion]:
-        portions = [_portion(s, ranges[s.panel], are_labels[s.panel], what) for s in sources]
-        conversions[:] = [getattr(p.shrink, "func", p.shrink) for p in portions]
-        return portions + option_portions
+        pairs = zip(sources, conversions, strict=True)
+        return [_portion(source, how, ranges[source.panel], what) for source, how in pairs]
 
-    def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
+    def encode(portions: list[list[Array]], options: Any, warn: Warn) -> list[Encoded]:
         from distlog.media.grid import Style, arrange
 
         if doubt:
             warn("shape", f"{what}: {doubt}")
-        captions, titles, numbers = deferred.read(portions)
+        captions, titles, numbers = options
         known = [choose_range(b or None, m or None, s or None, what) for b, m, s in numbers]
         panels: list[list[Array]] = [[] for _ in range(count)]
         shares = []
@@ -191,7 +191,7 @@ def _draft(
         canvas = arrange(panels, style, lambda text: warn("font", f"{what}: {text}"))
         return [Encoded(kind, encode_canvas(canvas, portions[: -len(places)], warn), texts)]
 
-    return Draft(load, encode)
+    return with_options(what, [captions, titles, ranges], load, encode)
 
 
 def _label_maps(have_classes: Sequence[bool], ranges: Sequence[Range], look: Look) -> list[bool]:
@@ -220,25 +220,30 @@ def _scale_that_fits(scale: int, shapes: Sequence[tuple[int, ...]], what: str, w
     return min(scale, most)
 
 
-def _portion(source: PictureSource, given: Range, is_labels: bool, what: str) -> Portion:
+def _conversion(source: PictureSource, given: Range, is_labels: bool) -> _Conversion:
+    if is_labels and "c" not in source.layout.axes:
+        return "classes"
+    must_wait = source.range(given).is_on_device and not is_on_device(source.values[0])
+    return "copy" if must_wait else "levels"
+
+
+def _portion(source: PictureSource, conversion: _Conversion, given: Range, what: str) -> Portion:
     tensors = source.tensors(what)
     size = math.prod(source.shape)
-    if is_labels and "c" not in source.layout.axes:
+    if conversion == "classes":
         return Portion(tensors, to_classes, 2 * size)
-    shown = source.range(given)
-    if shown.is_on_device and not is_on_device(tensors[0]):
-        # It has to wait for its range, and so is converted when it is encoded.
+    if conversion == "copy":
         return Portion(tensors, copied, size * max(tensors[0].itemsize, 4))
-    return Portion(tensors, functools.partial(to_levels, shown=shown), size)
+    return Portion(tensors, functools.partial(to_levels, shown=source.range(given)), size)
 
 
 def _pixels(
-    pieces: list[Array], shape: tuple[int, ...], conversion: object, shown: Range
+    pieces: list[Array], shape: tuple[int, ...], conversion: _Conversion, shown: Range
 ) -> tuple[Array, Array]:
     """One source as uint8 `b t c h w`, and its shares of NaN and of clamped values."""
-    if conversion is to_classes:
+    if conversion == "classes":
         return np.moveaxis(class_colours()[joined(pieces, shape)[:, :, 0]], -1, 2), np.zeros(2)
-    if conversion is copied:
+    if conversion == "copy":
         frames = torch.from_numpy(joined(pieces, shape))
         pieces = [piece.numpy() for piece in to_levels([frames], shown)]
     shares = pieces.pop()

@@ -19,17 +19,17 @@ from distlog.media.draft import (
     Warn,
     as_text,
     checked_labels,
-    defer,
     exact_portions,
     percent,
+    with_options,
 )
 from distlog.media.formats import Array
 from distlog.media.pixels import checked_range, choose_range, colour_map
 from distlog.media.tensors import (
+    check_one_device,
     chunks,
     converted,
     finite_extremes,
-    is_on_device,
     joined,
     rows_of,
     shape_of,
@@ -124,7 +124,7 @@ def figure_draft(what: str, figure: Any) -> Draft:
 def _checked(what: str, data: Any, wanted: str) -> tuple[Any, tuple[int, ...]]:
     """The data's rows, and its shape without leading axes of size 1."""
     require("matplotlib", what)
-    (rows, shape) = rows_of(data, what)
+    rows, shape = rows_of(data, what)
     rank = wanted.count(" ") + 1
     if 0 in shape:
         return rows, shape
@@ -142,20 +142,18 @@ def _plot(
 ) -> Draft | None:
     if 0 in shape:
         return None
-    deferred, option_portions = defer(options, what)
 
     def load() -> list[Portion]:
-        return exact_portions([view_of(row, what) for row in rows]) + option_portions
+        return exact_portions([view_of(row, what) for row in rows])
 
-    def encode(portions: list[list[Array]], warn: Warn) -> list[Encoded]:
-        options = deferred.read(portions)
+    def encode(portions: list[list[Array]], options: Any, warn: Warn) -> list[Encoded]:
         values = joined([piece for pieces in portions for piece in pieces], shape)
         values = values if values.dtype.kind == "f" else values.astype(np.float32)
         if share := np.isnan(values).mean():
             warn("NaN", f"{what}: {percent(share)} of the values are NaN, and are left blank")
         return [Encoded("image", {"png": draw(values, options, warn)})]
 
-    return Draft(load, encode)
+    return with_options(what, options, load, encode)
 
 
 def histogram_draft(what: str, values: Any, bins: int) -> Draft | None:
@@ -168,9 +166,7 @@ def histogram_draft(what: str, values: Any, bins: int) -> Draft | None:
     rows = [row for row in given if 0 not in shape_of(row, what)]
     if not rows:
         return None
-    places = {row.device if is_on_device(row) else "cpu" for row in rows}
-    if len(places) > 1:
-        raise ValueError(f"{what}: the list is on {sorted(map(str, places))}; use one device")
+    check_one_device(rows, f"{what}: the list is")
 
     def load() -> list[Portion]:
         tensors = [view_of(row, what) for row in rows]
@@ -178,7 +174,7 @@ def histogram_draft(what: str, values: Any, bins: int) -> Draft | None:
 
     def encode(portions: list[list[Array]], warn: Warn) -> list[BinCounts]:
         counts = portions[0][0].tolist()
-        (low, high) = portions[0][1].tolist()
+        low, high = portions[0][1].tolist()
         non_finite = counts.pop()
         if not low < high:  # one value, or no finite one
             middle = low if low == high else 0.0

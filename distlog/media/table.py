@@ -22,7 +22,7 @@ from distlog.media.draft import (
     Warn,
     as_text,
     cut,
-    defer,
+    with_options,
 )
 from distlog.media.formats import Array
 
@@ -41,12 +41,17 @@ _CELL_TYPES = (
 )
 
 
-def shortened_text(what: str, text: str, warn: Warn) -> str:
-    if len(text) > MOST_CHARACTERS:
-        warn(
-            SHORTENED, f"{what} was shortened from {len(text):,} to {MOST_CHARACTERS:,} characters"
-        )
-    return as_text(cut(text, MOST_CHARACTERS))
+def text_draft(what: str, text: Any) -> Draft:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} is a {type(text).__name__}; pass a string")
+
+    def encode(portions: list[list[Array]], warn: Warn) -> list[str]:
+        if len(text) > MOST_CHARACTERS:
+            sizes = f"from {len(text):,} to {MOST_CHARACTERS:,} characters"
+            warn(SHORTENED, f"{what} was shortened {sizes}")
+        return [as_text(cut(plain_text(text), MOST_CHARACTERS))]
+
+    return Draft(list, encode)
 
 
 def table_draft(what: str, columns: Any) -> Draft | None:
@@ -63,10 +68,9 @@ def table_draft(what: str, columns: Any) -> Draft | None:
     names = list(given)[:_MOST_COLUMNS]
     most = _MOST_CELLS // len(names)
     cells = [_first_cells(given[name], most, f"{what}: column {name!r}") for name in names]
-    deferred, portions = defer(cells, what)
 
-    def encode(arrived: list[list[Array]], warn: Warn) -> list[Cells]:
-        whole = [[_final(cell) for cell in column] for column in deferred.read(arrived)]
+    def encode(portions: list[list[Array]], arrived: Any, warn: Warn) -> list[Cells]:
+        whole = [[_final(cell) for cell in column] for column in arrived]
         kept_rows, longest = _what_fits(whole)
         losses = []
         if len(names) < len(lengths):
@@ -81,9 +85,9 @@ def table_draft(what: str, columns: Any) -> Draft | None:
             tuple(cut(c, longest) if isinstance(c, str) else c for c in column[:kept_rows])
             for column in whole
         )
-        return [Cells(dict(zip(map(as_text, names), kept, strict=True)))]
+        return [dict(zip(map(as_text, names), kept, strict=True))]
 
-    return Draft(portions.copy, encode)
+    return with_options(what, cells, list, encode)
 
 
 def _length(name: object, column: Any, what: str) -> int:
@@ -98,7 +102,6 @@ def _length(name: object, column: Any, what: str) -> int:
 
 
 def _first_cells(column: Any, most: int, what: str) -> Any:
-    """For `defer`."""
     if isinstance(column, torch.Tensor):
         return column[:most]
     cells = []

@@ -61,6 +61,20 @@ def is_on_device(value: object) -> bool:
     return isinstance(value, torch.Tensor) and streams.of(value) is not None
 
 
+def check_one_device(values: Sequence[Any], what: str) -> None:
+    places = {str(value.device) if is_on_device(value) else "cpu" for value in values}
+    if len(places) > 1:
+        raise ValueError(f"{what} on {sorted(places)}; use one device")
+
+
+def rearranged(tensor: torch.Tensor, axes: Sequence[str], wanted: Sequence[str]) -> torch.Tensor:
+    """A view with the `wanted` axes, of which those that it lacks have size 1."""
+    import einops
+
+    result = " ".join(axis if axis in axes else "1" for axis in wanted)
+    return einops.rearrange(tensor, f"{' '.join(axes)} -> {result}")
+
+
 def widest_float(tensor: torch.Tensor) -> torch.dtype:
     return torch.float64 if streams.has_float64(tensor) else torch.float32
 

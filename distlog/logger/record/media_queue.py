@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -22,9 +23,9 @@ from distlog.job.device.transfer import Download
 from distlog.job.notice import describe
 from distlog.job.threads import start_thread
 from distlog.logger.record.intake import Intake
-from distlog.media.draft import SHORTENED, BinCounts, Cells, Draft, Files, Portion, Product, Warn
+from distlog.media.draft import SHORTENED, BinCounts, Draft, Files, Portion, Product, Warn
 from distlog.media.formats import Array
-from distlog.run.records import Histogram, Table
+from distlog.run.records import Histogram, Table, Text
 
 # The promised 512 MiB, less room for spare buffers and for the item being encoded.
 MOST_WAITING = 384 * 2**20
@@ -34,25 +35,19 @@ _LEAST_DOWNLOAD = 2**20  # smaller pieces are joined, since each copy has a fixe
 _OVERHEAD = 1024  # bytes counted for any item
 
 
+@dataclass(eq=False)
 class _Job:
     """One item. Each of its `pieces` belongs to one portion, and is empty until it has arrived."""
 
-    def __init__(
-        self,
-        step: int,
-        key: str,
-        size: int,
-        encode: Callable[[list[list[Array]], Warn], Sequence[Product]],
-    ) -> None:
-        self.step = step
-        self.key = key
-        self.size = size  # in bytes, while it waits
-        self.encode = encode
-        self.pieces: list[Iterable[torch.Tensor]] = []
-        self.downloads: dict[int, list[Download]] = {}  # by the portion's place in `pieces`
-        self.stream: streams.Stream | None = None
-        self.buffers: list[Array] = []  # hold its copies, and become spares when it is encoded
-        self.is_taken = False  # by the encoding thread
+    step: int
+    key: str
+    size: int  # in bytes, while it waits
+    encode: Callable[[list[list[Array]], Warn], Sequence[Product]]
+    pieces: list[Iterable[torch.Tensor]] = field(default_factory=list)
+    downloads: dict[int, list[Download]] = field(default_factory=dict)  # by place in `pieces`
+    stream: streams.Stream | None = None
+    buffers: list[Array] = field(default_factory=list)  # hold its copies, and then become spares
+    is_taken: bool = False  # by the encoding thread
 
     def fetch(self) -> bool:
         """Take the pieces off the device, if all have arrived. Safe to repeat."""
@@ -116,6 +111,9 @@ class MediaQueue:
     def submit(self, step: int, key: str, draft: Draft) -> None:
         """Snapshot the item. Waits only while the queue is full."""
         portions = draft.load()
+        if not portions:  # a text, or a table on the host, need not queue behind pictures
+            self._encode(_Job(step, key, 0, draft.encode))
+            return
         found = [streams.of(portion.tensors[0]) for portion in portions]
         for stream in found:
             streams.refuse_capture(stream, repr(key))
@@ -242,25 +240,30 @@ class MediaQueue:
         job = entry[1]
         if not job.is_taken:  # an interrupted `collect` hands a job over twice
             job.is_taken = True
-            try:
-                self._encode(job)
-            except Exception as error:
-                message = f"could not encode {job.key!r}: {describe(error)}. Training goes on"
-                self._intake.alert("media", message, step=job.step, once=job.key)
+            self._encode(job)
             self._keep_spares(job.buffers)
         self._ready.discard(entry)
         return True
 
     def _encode(self, job: _Job) -> None:
-        portions = [[tensor.numpy() for tensor in pieces] for pieces in job.pieces]
-        job.pieces[:] = [[] for _ in portions]  # so that the encoder can free each once it is used
-        for product in job.encode(portions, functools.partial(self._warn, job)):
-            if isinstance(product, BinCounts):
-                self._intake.put(Histogram(job.step, job.key, *product, time.time()))
-            elif isinstance(product, Cells):
-                self._intake.put(Table(job.step, job.key, product.columns, time.time()))
-            else:
-                self._deliver(Files(job.step, job.key, product))
+        try:
+            portions = [[tensor.numpy() for tensor in pieces] for pieces in job.pieces]
+            job.pieces[:] = [[] for _ in portions]  # so that the encoder can free each once used
+            for product in job.encode(portions, functools.partial(self._warn, job)):
+                self._publish(job.step, job.key, product)
+        except Exception as error:
+            message = f"could not encode {job.key!r}: {describe(error)}. Training goes on"
+            self._intake.alert("media", message, step=job.step, once=job.key)
+
+    def _publish(self, step: int, key: str, product: Product) -> None:
+        if isinstance(product, str):
+            self._intake.put(Text(step, key, product, time.time()))
+        elif isinstance(product, dict):
+            self._intake.put(Table(step, key, product, time.time()))
+        elif isinstance(product, BinCounts):
+            self._intake.put(Histogram(step, key, *product, time.time()))
+        else:
+            self._deliver(Files(step, key, product))
 
     def _keep_spares(self, buffers: list[Array]) -> None:
         self._spares.update({id(buffer): buffer for buffer in buffers})
