@@ -7,12 +7,12 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
-from distlog.job.checks import MAX_KEYS, check_key, positive_number, whole_number
+from distlog.job.checks import check_key, positive_number, whole_number
 from distlog.job.eager import eager
 from distlog.job.mesh import Mesh, SameData, check_mesh
 from distlog.job.naming import name_ranks
@@ -112,7 +112,6 @@ class Logger(MediaCalls):
             store_prefix=arguments.next_store_prefix(name, ranks),
         )
         self._runtime = Runtime(options, start_step)
-        self._alerted: set[Hashable] = set()
         self._handler = _LoggingBridge(self._runtime.message)
 
     @property
@@ -431,18 +430,6 @@ class Logger(MediaCalls):
                 live.media.submit(*address, draft)  # without the lock, since it may wait for room
             finally:
                 self._runtime.recorder.needs_attention = True
-
-    def _record(
-        self, key: str, make: Callable[[int, str], Any], step: int | None, from_ranks: FromRanks
-    ) -> None:
-        if address := self._address(key, step, from_ranks):
-            self._runtime.intake.put(make(*address))
-
-    def _alert(self, kind: str, message: str, once: Hashable) -> None:
-        # Once for the whole run, since media is often logged less often than alerts are forgotten.
-        if once not in self._alerted and len(self._alerted) < MAX_KEYS:
-            self._alerted.add(once)
-            self._runtime.intake.alert(kind, message)
 
     def _address(self, key: str, step: int | None, from_ranks: FromRanks) -> tuple[int, str] | None:
         """The step and full key of an item, or None if it is not this rank's to log."""

@@ -16,6 +16,7 @@ _RETRY_AFTER, _MOST_IN_BURST = 0.5, 1_000
 _SLICE = 16  # records between updates of the load
 _SECONDS_ALLOWED = 1.0  # of waiting work, so that the quickest ending has time for it
 _STUCK_AFTER, _GIVE_UP_AFTER = 1.0, 10.0  # seconds in one call; longer where a loss is near
+_LONGEST_OPENING = 30.0  # seconds; importing a tracker and making its store take many
 _SLOWEST_PACE = 0.25  # seconds for each record; training is never held to less
 _PACE_OVER = 2.0  # about how many seconds of writing the pace is taken from
 
@@ -52,6 +53,7 @@ class OutputQueue:
         self._limit = 0
         self._is_closing = False
         # Changed by this queue's thread alone:
+        self._has_opened = False
         self._cost_out = 0
         self._records_out = 0
         self._bursts_out = 0  # written and flushed
@@ -89,9 +91,11 @@ class OutputQueue:
         seconds, cost, records = self._pace
         load = self._cost_in - self._cost_out
         is_filling = 2 * load > self._capacity
+        if not self._has_opened:
+            return is_filling and self.busy_for(now) < _LONGEST_OPENING and not self.is_done
         is_behind = is_filling or load * seconds > _SECONDS_ALLOWED * cost
         patience = _GIVE_UP_AFTER if is_filling else _STUCK_AFTER
-        is_working = seconds < _SLOWEST_PACE * records and self.busy_for(now) < patience
+        is_working = seconds <= _SLOWEST_PACE * records and self.busy_for(now) < patience
         return is_behind and is_working and not self.is_done
 
     def close(self) -> None:
@@ -117,6 +121,7 @@ class OutputQueue:
         if not self._call(self._open_sink):
             self._is_closing = True
             return
+        self._has_opened = True
         flush = getattr(self.sink, "flush", lambda: None)
         must_retry, unflushed = not self._call(flush), 0
         while (burst := self._next(must_retry)) is not None:

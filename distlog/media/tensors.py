@@ -18,7 +18,7 @@ _HOST_BYTES = 2**20  # stays in the cache
 
 
 def view_of(value: object, what: str) -> torch.Tensor:
-    """Like `real_tensor`, but a rare dtype is left for `chunks` to widen a piece at a time."""
+    """A rare dtype is left for `chunks` to widen a piece at a time."""
     if (tensor := real_view(value, what)).is_meta:
         raise ValueError(f"{what} is a meta tensor, which has no values; pass a real one")
     return tensor

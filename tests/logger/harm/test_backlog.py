@@ -115,3 +115,17 @@ def test_a_slow_sink_holds_the_caller_but_never_the_disk(tmp_path, monkeypatch):
         train(log, 1)
         assert len(slow.records) > 250
     assert len(rows_of(slow)) == 301
+
+
+def test_a_sink_that_is_slow_to_open_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("distlog.logger.output_queue.CAPACITY", 10_000)
+
+    class Late(distlog.sinks.Memory):
+        def open(self, info):
+            until(lambda: log.global_step == 6000 or alerts(tmp_path, "backlog"))
+            super().open(info)
+
+    late = Late()
+    with quiet(tmp_path, sinks=late) as log:
+        train(log, 6000)
+    assert {row.step: row.values["loss"] for row in rows_of(late)} == own_steps(1, 6000)
