@@ -8,8 +8,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from distlog.job.naming import name_coordinates, name_culprits
+from distlog.job.naming import PIPELINE_DIMS, name_coordinates, name_culprits
 from distlog.run.codec import FORMAT, MALFORMED, Time, inside
+
+MOST_RANKS = 2**20  # a damaged run.json may claim any number
 
 
 class Process(msgspec.Struct):
@@ -61,6 +63,18 @@ class Attempt(msgspec.Struct):
         if self.mesh is None or not 0 <= rank < len(self.mesh.coordinates):
             return {}
         return dict(zip(self.mesh.dims, self.mesh.coordinates[rank] or (), strict=False))
+
+    def places(self) -> list[dict[str, int]]:
+        """Each rank's coordinates. Empty where the job gave no mesh."""
+        ranks = range(len(self.mesh.coordinates) if self.mesh else 0)
+        return [self.coordinates(rank) for rank in ranks]
+
+    def stages(self) -> dict[int, tuple[int, ...]]:
+        """By rank, what is equal for the ranks of one pipeline stage."""
+        return {
+            rank: tuple(at for dim, at in place.items() if dim.lower() in PIPELINE_DIMS)
+            for rank, place in enumerate(self.places())
+        }
 
     def who(self, ranks: Sequence[int]) -> str:
         """Such as "rank 2 on node1 (dp=1, tp=0)", as they were in this attempt."""

@@ -154,9 +154,7 @@ class Findings:
     def mesh(self) -> dict[str, int]:
         """The size of each dimension. Empty for a job that gave no mesh."""
         sizes: dict[str, int] = {}
-        attempt = self.outcome.attempt
-        for rank in range(len(attempt.mesh.coordinates) if attempt.mesh else 0):
-            place = attempt.coordinates(rank)
+        for place in self.outcome.attempt.places():
             sizes |= {dim: max(at + 1, sizes.get(dim, 0)) for dim, at in place.items()}
         return sizes
 
@@ -207,9 +205,8 @@ class Findings:
     def stragglers(self) -> list[Straggler]:
         """The costliest first."""
         blamed = [(noted.alert, attempt) for noted, attempt in self._alerts_of_kind("straggler")]
-        return sorted(
-            map(self._straggler, episodes(self.run, blamed)), key=lambda one: -one.seconds
-        )
+        found = map(self._straggler, episodes(self.history, blamed))
+        return sorted(found, key=lambda one: -one.seconds)
 
     @functools.cached_property
     def divergence(self) -> Divergence | None:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from distlog.run.keys import is_automatic, is_companion, natural_key
 from distlog.run.reading.history import History
 
@@ -26,7 +28,8 @@ class Result:
     """One key of one run.
 
     A row that lacks ranks is noisier than the others, so it can only be the `last`. The rest are
-    of whole rows, and None where there is none. `final` is the last of those.
+    of whole rows, and None where there is none. `final` is the last of those. NaN is the lowest
+    or the highest only where there is nothing else.
     """
 
     last: float
@@ -43,19 +46,23 @@ def result(history: History, key: str) -> Result | None:
     if key not in history.keys:
         return None
     series = history.series(key)
-    ends = series.extremes()
-    if series.lacking.all():
-        return Result(ends.last, series.steps.item(-1), last_lacks_ranks=True)
-    floats = series.floats() if series.values.dtype == object else series.values
+    floats = series.floats()
+    values = floats if series.values.dtype == object else series.values  # integers stay exact
+    last = values.item(-1), series.steps.item(-1), series.lacking.item(-1)
+    whole = np.flatnonzero(~series.lacking)
+    if not len(whole):
+        return Result(*last)
+    numbers = whole[~np.isnan(floats[whole])]
+    candidates = numbers if len(numbers) else whole
+    low = candidates[values[candidates].argmin()]
+    high = candidates[values[candidates].argmax()]
     return Result(
-        last=ends.last,
-        last_step=series.steps.item(-1),
-        last_lacks_ranks=series.lacking.item(-1),
-        final=floats[~series.lacking].item(-1),
-        lowest=ends.lowest,
-        lowest_step=ends.lowest_step,
-        highest=ends.highest,
-        highest_step=ends.highest_step,
+        *last,
+        final=values.item(whole[-1]),
+        lowest=values.item(low),
+        lowest_step=series.steps.item(low),
+        highest=values.item(high),
+        highest_step=series.steps.item(high),
     )
 
 

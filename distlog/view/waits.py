@@ -1,32 +1,25 @@
 """How long each straggler that the writer blamed went on, and how long the others waited."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from distlog.job.naming import PIPELINE_DIMS
 from distlog.run.keys import STEP_TIME
 from distlog.run.manifest import Attempt
-from distlog.run.reading.files import Lines, parse_rank_row
 from distlog.run.reading.history import History
-from distlog.run.reading.run import Run, history_of
+from distlog.run.reading.ranks import RankRow
+from distlog.run.reading.time_spent import LONGEST
 from distlog.run.records import Alert
 from distlog.run.stragglers import WINDOWS, slow_ranks
 
-_LONGEST = 1e12  # seconds; a damaged line may hold anything
 _Excess: TypeAlias = dict[tuple[str, float], float]  # seconds for each step, by timer and slow rank
-
-
-class _Wait(NamedTuple):
-    """One window."""
-
-    first_step: int
-    last_step: int
-    excess: _Excess
+# So that following a run judges only its new lines.
+_judged: weakref.WeakKeyDictionary[RankRow, _Excess] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -55,17 +48,15 @@ class Episode:
             self.seconds[step] = max(self.seconds.get(step, 0), seconds)
 
 
-def episodes(run: Run, blamed: Sequence[tuple[Alert, Attempt]]) -> list[Episode]:
+def episodes(history: History, blamed: Iterable[tuple[Alert, Attempt]]) -> list[Episode]:
     """Of these `straggler` alerts. A run with none does not have its ranks.jsonl read."""
-    history = history_of(run)
-    verdicts = _verdicts(run) if blamed else {}
     found: list[Episode] = []
+    by_attempt: dict[int, dict[int, _Excess]] = {}
     for alert, attempt in blamed:
-        by_step = verdicts.get(attempt.attempt) or _from_rows(history, alert, attempt)
-        steps = sorted(by_step)
-        starts = [history.start(attempt), *steps]
-        waits = [_Wait(at + 1, end, by_step[end]) for at, end in zip(starts, steps, strict=False)]
-        episode = _episode(alert, attempt, waits)
+        if attempt.attempt not in by_attempt:
+            by_attempt[attempt.attempt] = _from_ranks(history, attempt)
+        windows = by_attempt[attempt.attempt] or _from_rows(history, alert, attempt)
+        episode = _episode(alert, attempt, history.start(attempt), windows)
         if same := next((one for one in found if one.is_continued_by(episode)), None):
             same.join(episode)
         else:
@@ -73,64 +64,40 @@ def episodes(run: Run, blamed: Sequence[tuple[Alert, Attempt]]) -> list[Episode]
     return found
 
 
-def stage(attempt: Attempt, rank: int) -> tuple[int, ...]:
-    """Equal for the ranks of one pipeline stage."""
-    place = attempt.coordinates(rank)
-    return tuple(at for dim, at in place.items() if dim.lower() in PIPELINE_DIMS)
-
-
-def _episode(alert: Alert, attempt: Attempt, waits: Sequence[_Wait]) -> Episode:
+def _episode(alert: Alert, attempt: Attempt, start: int, windows: dict[int, _Excess]) -> Episode:
     """From the alert's first slow window until its ranks have been calm for some windows."""
     key = alert.key or STEP_TIME
     since = alert.step if alert.since is None else alert.since
     episode = Episode(attempt, key, set(alert.ranks), since, alert.step, {})
     calm = 0
-    for wait in waits:
-        if wait.last_step < since:
+    for before, step in itertools.pairwise([start, *sorted(windows)]):
+        if step < since:
             continue
-        excess = max(wait.excess.get((key, rank), 0) for rank in alert.ranks)
-        calm = 0 if excess or wait.last_step <= alert.step else calm + 1
+        excess = max(windows[step].get((key, rank), 0) for rank in alert.ranks)
+        calm = 0 if excess or step <= alert.step else calm + 1
         if calm == WINDOWS:
             break
         if 0 < excess < math.inf:
-            episode.seconds[wait.last_step] = excess * (wait.last_step - wait.first_step + 1)
-            episode.last_step = max(episode.last_step, wait.last_step)
+            episode.seconds[step] = excess * (step - before)
+            episode.last_step = max(episode.last_step, step)
     return episode
 
 
-# For each run that is being followed: how far its ranks.jsonl has been read, and what that gave.
-_read: weakref.WeakKeyDictionary[Run, tuple[Lines, dict[int, dict[int, _Excess]]]]
-_read = weakref.WeakKeyDictionary()
+def _from_ranks(history: History, attempt: Attempt) -> dict[int, _Excess]:
+    """What the writer's rule says of each window, by its last step."""
+    stages = attempt.stages()
+    own = (row for row in history.rank_file.rows() if row.attempt == attempt.attempt)
+    windows = {row.step: row for row in own if STEP_TIME in row.keys}
+    for row in windows.values():
+        if row not in _judged:
+            times = {key: _seconds(row, key) for key in row.keys if key.startswith("time/")}
+            slow = slow_ranks(times, stages)
+            _judged[row] = {(one.key, rank): s for one in slow for rank, s in one.excess.items()}
+    return {step: _judged[row] for step, row in windows.items()}
 
 
-def _verdicts(run: Run) -> dict[int, dict[int, _Excess]]:
-    """What the writer's rule says of each window, by attempt and last step."""
-    if run not in _read or _read[run][0].has_shrunk():
-        _read[run] = Lines(run.directory, "ranks.jsonl"), {}
-    lines, verdicts = _read[run]
-    stages = {
-        attempt.attempt: {r: stage(attempt, r) for r in range(len(attempt.mesh.coordinates))}
-        for attempt in history_of(run).attempts
-        if attempt.mesh
-    }
-    for row in lines.read(lambda fields: parse_rank_row(fields, _is_time)):
-        if STEP_TIME in row.values:
-            times = {
-                key: {
-                    r: v
-                    for r, v in zip(row.ranks, values, strict=True)
-                    if v is not None and 0 <= v < _LONGEST
-                }
-                for key, values in row.values.items()
-            }
-            slow = slow_ranks(times, stages.get(row.attempt))
-            excess: _Excess = {(one.key, r): s for one in slow for r, s in one.excess.items()}
-            verdicts.setdefault(row.attempt, {})[row.step] = excess
-    return verdicts
-
-
-def _is_time(key: str) -> bool:
-    return key.startswith("time/")
+def _seconds(row: RankRow, key: str) -> dict[int, float]:
+    return {rank: value for rank, value in row.by_rank(key).items() if 0 <= value < LONGEST}
 
 
 def _from_rows(history: History, alert: Alert, attempt: Attempt) -> dict[int, _Excess]:

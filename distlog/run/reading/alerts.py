@@ -12,12 +12,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distlog.run.manifest import Attempt
+from distlog.run.manifest import MOST_RANKS, Attempt
 from distlog.run.reading.columns import ATTACHED, Columns, Mask
 from distlog.run.reading.files import Logged
 from distlog.run.records import Alert
 
-_MOST_RANKS = 2**20  # run.json may claim any number
 _QUOTED = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _OLD_QUOTED_KEYS = {
     "non_finite": _QUOTED,
@@ -148,7 +147,7 @@ def mark_old_rows(events: Sequence[Logged], attempts: Sequence[Attempt], columns
             columns.mark(is_after & is_short, tuple(sorted(gone[number])))
         elif alert.kind in ("crash", "signal", "store") and attempt.writer:
             # The writer's last row was its own alone, unless the others ended with it.
-            if 1 < heads.ranks[training].max(initial=0) == attempt.world_size <= _MOST_RANKS:
+            if 1 < heads.ranks[training].max(initial=0) == attempt.world_size <= MOST_RANKS:
                 others = tuple(r for r in range(attempt.world_size) if r != attempt.writer.rank)
                 columns.mark(is_after & training & (heads.ranks == 1), others)
 

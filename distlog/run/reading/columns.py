@@ -25,16 +25,6 @@ _HEAD_KINDS = "qqdqqqqq"
 _KINDS = {float: "d", int: "q"}
 
 
-class Extremes(NamedTuple):
-    """`lowest` and `highest` are NaN where no whole row has a number."""
-
-    last: float
-    lowest: float
-    highest: float
-    lowest_step: int
-    highest_step: int
-
-
 class Series(NamedTuple):
     """One key in step order. `values` are float64, int64, or objects where neither is exact."""
 
@@ -59,19 +49,6 @@ class Series(NamedTuple):
         places = np.searchsorted(self.steps, steps)
         is_there = np.append(self.steps, 0)[places] == steps
         return np.where(is_there, np.append(self.floats(), np.nan)[places], np.nan)
-
-    def extremes(self) -> Extremes:
-        """Neither NaN nor the value of a row that lacks ranks is ever the lowest or highest."""
-        floats = self.floats()
-        values = floats if self.values.dtype == object else self.values
-        last = values.item(-1)
-        real = np.flatnonzero(~np.isnan(floats) & ~self.lacking)
-        if not len(real):
-            return Extremes(last, np.nan, np.nan, self.steps.item(0), self.steps.item(0))
-        low = real[values[real].argmin()]
-        high = real[values[real].argmax()]
-        steps = self.steps.item(low), self.steps.item(high)
-        return Extremes(last, values.item(low), values.item(high), *steps)
 
 
 class Heads(NamedTuple):

@@ -15,7 +15,6 @@ from distlog.run.records import Alert
 T = TypeVar("T")
 
 ATTACHED_FOLDER = "attached"
-_NUMBERS = {float, int, type(None)}
 _CHUNK_BYTES = 2**20
 _ENDS = (b"\n", b"\r")
 
@@ -113,35 +112,3 @@ def find_attached(directory: Path, known: dict[str, Source]) -> None:
                     known[folder] = Source(path, manifest.load(path)["name"])
             except (OSError, ValueError):  # damaged or foreign, which must not cost the run
                 continue
-
-
-class RankRow(NamedTuple):
-    """Each list of `values` follows `ranks`, with None where a rank has no value."""
-
-    step: int
-    attempt: int
-    ranks: list[int]
-    values: dict[str, list[float | None]]
-
-
-class RankFile(NamedTuple):
-    """ranks.jsonl, which is read only on request, and no further than the `size` that it had."""
-
-    directory: Path
-    size: int
-
-    def rows(self, wanted: Callable[[str], bool]) -> Iterator[RankRow]:
-        lines = Lines(self.directory, "ranks.jsonl")
-        return lines.read(lambda fields: parse_rank_row(fields, wanted), self.size)
-
-
-def parse_rank_row(fields: dict[str, Any], wanted: Callable[[str], bool]) -> RankRow:
-    head = fields["_step"], fields["_attempt"], fields["_ranks"]
-    step, attempt, ranks = msgspec.convert(head, tuple[codec.Int64, int, list[codec.Int64]])
-    values = {key: listed for key, listed in fields.items() if key[:1] != "_" and wanted(key)}
-    for key, listed in values.items():
-        if len(codec.typed(listed, list)) != len(ranks):
-            raise ValueError(f"{key!r} does not have one value for each rank")
-        if not _NUMBERS.issuperset(map(type, listed)):
-            values[key] = [None if value is None else codec.parse_number(value) for value in listed]
-    return RankRow(step, attempt, ranks, values)

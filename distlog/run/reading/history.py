@@ -6,7 +6,7 @@ whose start is only inferred hides less: key by key, the values from its own fir
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from distlog.run.keys import is_automatic, leader, natural_key
 from distlog.run.manifest import Attempt
 from distlog.run.reading.alerts import standing_alerts
 from distlog.run.reading.columns import ATTACHED, Columns, Ints, Mask, Series
-from distlog.run.reading.files import Logged, RankFile, RankRow
+from distlog.run.reading.files import Logged
+from distlog.run.reading.ranks import RankFile, RankRow
 from distlog.run.records import Alert, Histogram, Media, Row, Table, Text
 
 Item = Media | Text | Table | Histogram
@@ -167,19 +168,12 @@ class History:
         """The key's values in these lines, hidden or not."""
         return self.columns.series(key, lines[self.columns.lines_with(key)])
 
-    def rank_rows(
-        self, wanted: Callable[[str], bool], *, hidden: bool = False
-    ) -> Iterator[RankRow]:
-        """The lines of ranks.jsonl, with only the `wanted` keys."""
+    def rank_rows(self, key: str) -> list[RankRow]:
+        """The visible lines of ranks.jsonl that have the key, in step order."""
         limit = functools.cache(self.limit)
-        for row in self.rank_file.rows(wanted):
-            values = {
-                key: listed
-                for key, listed in row.values.items()
-                if hidden or row.step <= limit(row.attempt, key)
-            }
-            if values:
-                yield row._replace(values=values)
+        having = (row for row in self.rank_file.rows() if key in row.keys)
+        by_step = {row.step: row for row in having if row.step <= limit(row.attempt, key)}
+        return [by_step[step] for step in sorted(by_step)]
 
     def rows(self) -> list[Row]:
         """One for each step and phase, and another for the values there that lack ranks."""

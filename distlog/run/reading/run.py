@@ -13,8 +13,9 @@ from distlog.run import codec, lock, manifest
 from distlog.run.keys import natural_key
 from distlog.run.reading.alerts import mark_old_rows
 from distlog.run.reading.columns import Columns, parse_row
-from distlog.run.reading.files import Lines, Logged, RankFile, Source, find_attached
+from distlog.run.reading.files import Lines, Logged, Source, find_attached
 from distlog.run.reading.history import History, Item
+from distlog.run.reading.ranks import RankFile
 from distlog.run.reading.time_spent import time_spent
 from distlog.run.records import Alert, Media, Row
 
@@ -75,14 +76,10 @@ class Run:
     def by_rank(self, key: str) -> dict[int, dict[int, float]]:
         """`{step: {rank: value}}` for a time, memory, system or watched key; otherwise empty.
 
-        Each call reads ranks.jsonl, as far as it went when the snapshot was taken.
+        The first call reads ranks.jsonl, as far as it went when the snapshot was taken.
         """
-        found = {}
-        for row in self._history.rank_rows(key.__eq__):
-            if key in row.values:
-                pairs = zip(row.ranks, row.values[key], strict=True)
-                found[row.step] = {rank: value for rank, value in pairs if value is not None}
-        return {step: found[step] for step in sorted(found) if found[step]}
+        found = {row.step: row.by_rank(key) for row in self._history.rank_rows(key)}
+        return {step: values for step, values in found.items() if values}
 
     def to_pandas(self) -> "pandas.DataFrame":
         """One row for each step, indexed by step, and one column for each key. Needs pandas.
@@ -116,7 +113,7 @@ class Run:
         state = {k: value for k, value in vars(self).items() if k[0] != "_" and k not in derived}
         state["_lines"] = self._columns.to_plain()
         state["_events"] = [tuple(logged) for logged in self._logged]
-        state["_rank_file"] = tuple(self._history.rank_file)
+        state["_rank_file"] = self._rank_file.directory, self._rank_file.size
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -125,21 +122,24 @@ class Run:
         self._sources: dict[str, Source] = {}  # so that reading on starts over
         self._columns = Columns.from_plain(state["_lines"])
         self._logged = [Logged(*logged) for logged in state["_events"]]
-        self._look_back(RankFile(*state["_rank_file"]))
+        self._rank_file = RankFile(*state["_rank_file"])
+        self._look_back()
 
     def _start_over(self) -> None:
         self._sources = {"": Source(self.directory)}  # and attached ones, by their folders
         self._columns = Columns()
         self._logged = []
+        self._rank_file = RankFile(self.directory.absolute())
 
     def _files(self) -> list[Lines]:
         return [lines for one in self._sources.values() for lines in (one.metrics, one.events)]
 
     def _read_on(self) -> None:
-        if not self._sources or any(lines.has_shrunk() for lines in self._files()):
+        files = *self._files(), self._rank_file.lines
+        if not self._sources or any(lines.has_shrunk() for lines in files):
             self._start_over()
         was_held = lock.is_held(self.directory)
-        rank_file = RankFile(self.directory.absolute(), Lines(self.directory, "ranks.jsonl").size())
+        self._rank_file.size = self._rank_file.lines.size()
         find_attached(self.directory, self._sources)
         for source in self._sources.values():
             self._columns.extend(source.metrics.read(parse_row), source.name)
@@ -152,17 +152,17 @@ class Run:
         self.config: dict[str, Any] = described["config"]
         self.attempts: list[dict[str, Any]] = described["attempts"]
         self.status: str = self.attempts[-1]["status"]
-        self._look_back(rank_file)
+        self._look_back()
         last = self._history.attempts[-1]
         if self.status == "running" and not was_held and not self._is_alive(last):
             self.status = last.status = "killed"
 
-    def _look_back(self, rank_file: RankFile) -> None:
+    def _look_back(self) -> None:
         """Work out what counts, of all the lines that have been read."""
         attempts = msgspec.convert(self.attempts, list[manifest.Attempt])
         attempts[-1].status = self.status
         mark_old_rows(self._logged, attempts, self._columns)
-        self._history = History(self._columns, attempts, self._logged, rank_file)
+        self._history = History(self._columns, attempts, self._logged, self._rank_file)
         self.__dict__.pop("rows", None)
         self.alerts: list[Alert] = self._history.alerts
         visible = (logged.event for logged in self._history.visible_events())

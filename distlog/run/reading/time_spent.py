@@ -7,7 +7,7 @@ from distlog.run.manifest import Attempt
 from distlog.run.reading.columns import Floats, Series
 from distlog.run.reading.history import History
 
-_LONGEST = 1e12  # seconds; a caller's own key with a timing's name may hold anything
+LONGEST = 1e12  # seconds; a damaged line, or a caller's key named like a timing, may hold anything
 
 
 def time_spent(history: History) -> dict[str, float]:
@@ -43,7 +43,7 @@ def _series(history: History, attempt: Attempt, key: str, phase: int) -> Series:
 
 
 def _plausible(seconds: Floats) -> Floats:
-    return np.where((seconds > 0) & (seconds < _LONGEST), seconds, 0)
+    return np.where((seconds > 0) & (seconds < LONGEST), seconds, 0)
 
 
 def _training(history: History, attempt: Attempt) -> dict[str, float]:

@@ -3,26 +3,21 @@
 A map only shows. The ranks that it names are those of the run's findings.
 """
 
-import contextlib
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distlog.run.keys import STEP_TIME, is_automatic, is_timing, leader, natural_key
-from distlog.run.manifest import Attempt
+from distlog.run.manifest import MOST_RANKS, Attempt
 from distlog.run.reading.columns import Floats, Ints
-from distlog.run.reading.files import Lines, parse_rank_row
+from distlog.run.reading.ranks import RankRow
 from distlog.view.findings import Findings, Nan
 from distlog.view.report.blocks import Blocks
 from distlog.view.report.thinning import edges, finite_median
 from distlog.view.several import short_names
-from distlog.view.waits import stage
 
-_MOST_RANKS = 2**20  # a damaged run.json may claim any number
 _MOST_ROWS = 64
 _FEWEST_COLUMNS = 40
 _MOST_COLUMNS = 200
@@ -30,41 +25,11 @@ _ALL_CELLS = 1_000_000
 _NOTABLE = 0.1  # of the step time, or of another key's own size; less stays pale
 
 
-class _RankLine(NamedTuple):
-    """One key at one step. A value is NaN where its rank has none, and infinite if not finite."""
-
-    step: int
-    attempt: int
-    ranks: Ints
-    values: Floats
-
-
-class RankCurves:
-    """A run's ranks.jsonl, which is read only where it has grown."""
-
-    def __init__(self, directory: Path) -> None:
-        self._file = Lines(directory, "ranks.jsonl")
-        self._by_key: defaultdict[str, list[_RankLine]] = defaultdict(list)
-        self._ranks: dict[tuple[int, ...], Ints] = {}  # which most lines share
-
-    def is_stale(self) -> bool:
-        return self._file.has_shrunk()
-
-    def read_on(self) -> dict[str, list[_RankLine]]:
-        for row in self._file.read(lambda fields: parse_rank_row(fields, lambda key: True)):
-            if (listed := tuple(row.ranks)) not in self._ranks:
-                self._ranks[listed] = np.array(listed, np.int64)
-            for key, values in row.values.items():
-                with contextlib.suppress(OverflowError):  # an integer past float64's range
-                    floats = np.array(values, float)
-                    for place in np.flatnonzero(~np.isfinite(floats)):
-                        floats[place] = math.nan if values[place] is None else math.inf
-                    self._by_key[key].append(_RankLine(*row[:2], self._ranks[listed], floats))
-        return self._by_key
-
-
 class _Grid(NamedTuple):
-    """Each rank's value in each column, with the last step and the attempt of each column."""
+    """Each rank's value in each column, with the last step and the attempt of each column.
+
+    A value is NaN where its rank has none, and infinite where one was not finite.
+    """
 
     steps: Ints
     attempts: Ints
@@ -72,22 +37,18 @@ class _Grid(NamedTuple):
     values: Floats
 
 
-def heat_maps(
-    found: Findings, by_key: dict[str, list[_RankLine]], runs: int, blocks: Blocks
-) -> list[dict[str, Any]]:
+def heat_maps(found: Findings, runs: int, blocks: Blocks) -> list[dict[str, Any]]:
     """Maps with a finding come first. `runs` share the page's room for cells."""
     history = found.history
+    keys = {key for row in history.rank_file.rows() for key in row.keys}
     size = max(attempt.world_size for attempt in history.attempts)
-    room = _ALL_CELLS // max(runs * len(by_key) * min(size, _MOST_ROWS), 1)
+    room = _ALL_CELLS // max(runs * len(keys) * min(size, _MOST_ROWS), 1)
     columns = min(max(room, _FEWEST_COLUMNS), _MOST_COLUMNS)
     maps = []
-    for key in sorted(by_key, key=natural_key):
-        numbers = {line.attempt for line in by_key[key]}
-        limits = {number: history.limit(number, key) for number in numbers}
-        lines = {line.step: line for line in by_key[key] if line.step <= limits[line.attempt]}
-        if any(len(line.ranks) > 1 for line in lines.values()):
-            ordered = [lines[step] for step in sorted(lines)]
-            grid = _pooled(ordered, columns, highest=key.endswith("_max"))
+    for key in sorted(keys, key=natural_key):
+        rows = history.rank_rows(key)
+        if any(len(row.ranks) > 1 for row in rows):
+            grid = _pooled(rows, key, columns)
             if len(grid.ranks) > 1:
                 maps.append(_heat_map(found, key, grid, blocks))
 
@@ -99,25 +60,24 @@ def heat_maps(
     return sorted(maps, key=importance)
 
 
-def _pooled(lines: Sequence[_RankLine], most: int, *, highest: bool) -> _Grid:
+def _pooled(rows: Sequence[RankRow], key: str, most: int) -> _Grid:
     """About `most` columns of each rank's mean or highest. None holds two attempts."""
-    attempts = np.array([line.attempt for line in lines])
-    bounds = np.union1d(edges(len(lines), most), np.flatnonzero(np.diff(attempts)) + 1)
-    ranks = np.unique(np.concatenate([*{id(line.ranks): line.ranks for line in lines}.values()]))
+    attempts = np.array([row.attempt for row in rows])
+    bounds = np.union1d(edges(len(rows), most), np.flatnonzero(np.diff(attempts)) + 1)
+    listed, logged = zip(*(row.of(key) for row in rows), strict=True)
+    ranks = np.unique(np.concatenate(listed))  # a host's figures come from only one of its ranks
     grid = np.full((len(bounds) - 1, len(ranks)), np.nan)
     for column, start, end in zip(grid, bounds[:-1], bounds[1:], strict=True):
-        values = np.concatenate([line.values for line in lines[start:end]])
-        places = np.searchsorted(ranks, np.concatenate([line.ranks for line in lines[start:end]]))
-        places = places[~np.isnan(values)]
-        values = values[~np.isnan(values)]
-        if highest:
+        places = np.searchsorted(ranks, np.concatenate(listed[start:end]))
+        values = np.concatenate(logged[start:end])
+        values[~np.isfinite(values)] = np.inf
+        if key.endswith("_max"):
             np.fmax.at(column, places, values)
         else:
             sums = np.bincount(places, values, len(ranks))
             column[:] = sums / np.bincount(places, None, len(ranks))
-    is_present = ~np.isnan(grid).all(0)  # a host's figures come from one of its ranks
-    steps = np.array([lines[end - 1].step for end in bounds[1:]])
-    return _Grid(steps, attempts[bounds[:-1]], ranks[is_present], grid[:, is_present])
+    steps = np.array([rows[end - 1].step for end in bounds[1:]])
+    return _Grid(steps, attempts[bounds[:-1]], ranks, grid)
 
 
 def _heat_map(found: Findings, key: str, grid: _Grid, blocks: Blocks) -> dict[str, Any]:
@@ -157,9 +117,10 @@ def _medians(attempts: Sequence[Attempt], grid: _Grid, sign: int) -> Floats:
     signed = np.where(np.isinf(grid.values), np.nan, sign * grid.values)
     medians = finite_median(signed)[:, None].repeat(len(grid.ranks), 1)
     for attempt in (attempt for attempt in attempts if attempt.mesh):
+        stage_of = attempt.stages()
         stages = defaultdict(list)
         for place, rank in enumerate(grid.ranks.tolist()):
-            stages[stage(attempt, rank)].append(place)
+            stages[stage_of.get(rank, ())].append(place)
         for places in stages.values():
             cells = np.ix_(grid.attempts == attempt.attempt, places)
             medians[cells] = finite_median(signed[cells])[:, None]
@@ -219,7 +180,7 @@ def nan_line(nan: Nan) -> str:
 
 def places(attempt: Attempt) -> dict[str, Any]:
     """Each rank's host and coordinates."""
-    ranks = range(min(attempt.world_size, _MOST_RANKS))
+    ranks = range(min(attempt.world_size, MOST_RANKS))
     hosts = attempt.hosts_of(ranks)
     numbers = {host: number for number, host in enumerate(hosts)}
     return {

@@ -17,7 +17,7 @@ from distlog.view.headline import better, flat_config, is_held_out, main_keys
 from distlog.view.report import curves, overview, samples
 from distlog.view.report.blocks import Blocks
 from distlog.view.report.distributions import distributions
-from distlog.view.report.heat_maps import RankCurves, heat_maps, places
+from distlog.view.report.heat_maps import heat_maps, places
 
 _MAIN_KEYS = 3
 _LONGEST_NAME = 36
@@ -31,7 +31,6 @@ class Page:
         self._media_mb = media_mb
         self._group_by = group_by
         self._keys = keys  # patterns of the headline keys
-        self._rank_values: dict[Run, RankCurves] = {}
         self._media: dict[Media, str] = {}  # the files in the last page
 
     def html(self, runs: dict[str, Run], *, is_live: bool) -> str:
@@ -84,16 +83,13 @@ class Page:
     def _runs(
         self, found: dict[str, Findings], main: Sequence[str], blocks: Blocks
     ) -> list[dict[str, Any]]:
-        known = {run: values for run, values in self._rank_values.items() if not values.is_stale()}
-        runs = [one.run for one in found.values()]
-        self._rank_values = {run: known.get(run) or RankCurves(run.directory) for run in runs}
         names = several.short_names(list(found), _LONGEST_NAME)
         return [
             overview.overview(one, main)
             | {
                 "name": name,
                 "axes": curves.axes(one.history),
-                "heatMaps": heat_maps(one, self._rank_values[one.run].read_on(), len(runs), blocks),
+                "heatMaps": heat_maps(one, len(found), blocks),
                 "places": {each.attempt: blocks.add(places(each)) for each in one.history.trained},
             }
             for name, one in zip(names, found.values(), strict=True)

@@ -1,7 +1,6 @@
 """What counts, of all that the attempts wrote."""
 
 import json
-import math
 import socket
 import threading
 import time
@@ -11,6 +10,7 @@ import pytest
 import distlog
 from distlog.run import lock
 from distlog.run.reading.run import history_of, read_on
+from distlog.view.headline import Result, result
 from tests.support.written_runs import alert, append, attempt, event, row, write_run
 
 FOUR = {"world_size": 4, "hosts": ["a", "b"], "host_of_rank": [0, 0, 1, 1]}
@@ -42,8 +42,8 @@ def test_the_mark_of_missing_ranks_belongs_to_a_lines_values(tmp_path):
         (4, {"loss": 7.0, "only": 1}, 3, (1,)),
     ]
     history = history_of(run)
-    assert history.series("loss").extremes() == (7.0, 2.0, 3.0, 1, 3)
-    assert math.isnan(history.series("only").extremes().lowest)
+    assert result(history, "loss") == Result(7.0, 4, True, 3.0, 2.0, 1, 3.0, 3)
+    assert result(history, "only").lowest is None
 
 
 def test_a_point_is_hidden_by_the_count_at_which_it_was_logged(tmp_path):
@@ -142,7 +142,7 @@ def test_the_releases_alerts_get_their_fields_and_its_short_rows_their_marks(tmp
     ]
     assert run.alerts[2].summary == "rank 3 on b vanished without closing"
     assert [r.missing for r in run.rows[3:]] == [(), (3,), (), (1, 2, 3)]
-    assert history_of(run).series("loss").extremes().lowest == 4
+    assert result(history_of(run), "loss").lowest == 4
 
 
 def test_the_releases_lost_rank_is_withdrawn_by_a_whole_row(tmp_path):
