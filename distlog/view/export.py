@@ -127,10 +127,8 @@ def _replay(run: Run, sink: Sink, run_id: str, out: str) -> None:
 
 def _with_progress(items: Sequence[T]) -> Iterable[T]:
     if not sys.stderr.isatty():
-        yield from items
-        return
+        return items
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import track
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield from bar.track(items, description="exporting")
+    return track(items, "exporting", console=Console(stderr=True), transient=True)

@@ -13,13 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distlog.job.naming import name_coordinates
 from distlog.run.keys import STEP_TIME
 from distlog.run.manifest import Attempt
 from distlog.run.reading.run import Run, history_of
 from distlog.run.records import Alert
-from distlog.sinks.formatting import number
+from distlog.sinks.formatting import clock, number
 from distlog.view.headline import flat_config, training_losses
-from distlog.view.outcome import ENDINGS, Outcome, outcome_of
+from distlog.view.outcome import Outcome, outcome_of
+from distlog.view.text import plural
 from distlog.view.waits import Episode, episodes
 
 # Shares of the time that the job was up. Every run spends some on validation, and means to.
@@ -40,7 +42,6 @@ class Noted:
 
     alert: Alert
     step: int
-    line: str
     is_hidden: bool
     is_echo: bool
 
@@ -56,6 +57,11 @@ class Nan:
     attempt: int
     is_hidden: bool
     who: str
+
+    @property
+    def line(self) -> str:
+        key = f"{self.key!r}, " if self.key else ""
+        return f"first not finite: {key}at step {self.step:,}, from {self.who}"
 
 
 @dataclass(frozen=True)
@@ -98,10 +104,8 @@ class Findings:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.history = history_of(run)
-        self._attempts = {attempt.attempt: attempt for attempt in self.history.attempts}
-
-    def attempt(self, number: int) -> Attempt | None:
-        return self._attempts.get(number)
+        self.config = flat_config(run.config)
+        self.attempts = {attempt.attempt: attempt for attempt in self.history.attempts}
 
     @functools.cached_property
     def outcomes(self) -> list[Outcome]:
@@ -120,6 +124,10 @@ class Findings:
         return "" if is_last else "a later attempt finished without training"
 
     @property
+    def noted_status(self) -> str:
+        return "; ".join(filter(None, [self.outcome.status, self.note]))
+
+    @property
     def trouble(self) -> str | None:
         """One word for a broken run: "diverged", "failed", "crashed" or "killed"."""
         if self.outcome.is_failure:
@@ -133,10 +141,22 @@ class Findings:
             return self.outcome.step
         return self.history.reached(self.history.trained[-1])
 
-    def progress(self) -> str:
-        total = self.outcome.attempt.total_steps
-        share = f" of {total:,} ({min(100 * self.step // total, 100)}%)" if total else ""
-        return f"step {self.step:,}{share}"
+    def facts(self) -> list[str]:
+        """Such as "step 50 of 200 (25%)", "0:12:00 left", "4 ranks" and "2 attempts"."""
+        attempt = self.outcome.attempt
+        facts = [f"step {self.step:,}"]
+        if total := attempt.total_steps:
+            facts[-1] += f" of {total:,} ({min(100 * self.step // total, 100)}%)"
+        if self.seconds_left is not None:
+            facts.append(f"{clock(self.seconds_left)} left")
+        facts.append(plural(attempt.world_size, "rank"))
+        if self.mesh:
+            facts[-1] += f" (mesh {name_coordinates([self.mesh])})"
+        if len(self.outcomes) > 1:
+            facts.append(plural(len(self.outcomes), "attempt"))
+        if self.run.skipped:
+            facts.append(f"{plural(self.run.skipped, 'damaged line')} skipped")
+        return facts
 
     @functools.cached_property
     def seconds_left(self) -> float | None:
@@ -166,7 +186,7 @@ class Findings:
     def config_changes(self) -> list[tuple[int, dict[str, tuple[str | None, str | None]]]]:
         """Each attempt that changed the config, with the old and the new value of each name."""
         own = (attempt.config for attempt in self.history.attempts)
-        configs = [flat_config(self.run.config if config is None else config) for config in own]
+        configs = [self.config if config is None else flat_config(config) for config in own]
         changes = []
         for attempt, old, new in zip(self.history.attempts[1:], configs, configs[1:], strict=False):
             pairs = {name: (old.get(name), new.get(name)) for name in old | new}
@@ -181,14 +201,13 @@ class Findings:
         for alert in self.run.alerts:
             outcome = outcomes.get(alert.attempt)
             cause = outcome.causes[0].alert if outcome and outcome.causes else None
-            is_echo = alert.kind in ENDINGS[1:] and cause is not None and alert != cause
+            is_echo = alert.kind in ("crash", "signal") and cause is not None and alert != cause
             ended_by_it = outcome and outcome.attempt.status not in ("finished", "running")
             if outcome and ended_by_it and alert.kind == "lost" and alert.since == alert.step:
                 # Versions up to 0.2 stored only where the rank was last heard.
-                noted.append(Noted(alert, outcome.step, alert.summary, outcome.is_hidden, is_echo))
+                noted.append(Noted(alert, outcome.step, outcome.is_hidden, is_echo))
             else:
-                is_hidden = self.history.hides(alert)
-                noted.append(Noted(alert, alert.step, alert.summary, is_hidden, is_echo))
+                noted.append(Noted(alert, alert.step, self.history.hides(alert), is_echo))
         return noted
 
     @functools.cached_property
@@ -200,6 +219,11 @@ class Findings:
             named = attempt.who(alert.ranks)
             found.append(Nan(alert.key, alert.step, *culprits, noted.is_hidden, named))
         return sorted(found, key=lambda nan: (nan.attempt, nan.step))
+
+    @property
+    def first_nan(self) -> Nan | None:
+        """Of those that no resume went back over. The others follow from it."""
+        return next((nan for nan in self.nans if not nan.is_hidden), None)
 
     @functools.cached_property
     def stragglers(self) -> list[Straggler]:
@@ -230,8 +254,8 @@ class Findings:
     def _alerts_of_kind(self, kind: str) -> Iterator[tuple[Noted, Attempt]]:
         for noted in self.alerts:
             alert = noted.alert
-            if alert.kind == kind and alert.ranks and alert.attempt in self._attempts:
-                yield noted, self._attempts[alert.attempt]
+            if alert.kind == kind and alert.ranks and alert.attempt in self.attempts:
+                yield noted, self.attempts[alert.attempt]
 
     def _straggler(self, episode: Episode) -> Straggler:
         attempt = episode.attempt
@@ -242,7 +266,7 @@ class Findings:
         named = attempt.who(ranks)
         line = f"{named} {'was' if len(ranks) == 1 else 'were'} slow {_part(episode.key)}"
         line += f" at steps {episode.first_step:,} to {episode.last_step:,}"
-        if len(self._attempts) > 1:
+        if len(self.attempts) > 1:
             line += f" of attempt {attempt.attempt}"
         if seconds:
             line += f", and the wait took {share:.0%} of the run's time"
@@ -301,7 +325,7 @@ class Findings:
         waited: dict[str, float] = {}
         for one in self.stragglers:
             what = f"waiting for {one.who}"
-            if len(self._attempts) > 1:
+            if len(self.attempts) > 1:
                 what += f" in attempt {one.attempt}"
             what += f", {'a straggler' if len(one.ranks) == 1 else 'stragglers'} {_part(one.key)},"
             waited[what] = waited.get(what, 0) + one.seconds

@@ -12,6 +12,7 @@ import numpy as np
 from distlog.run.keys import is_automatic, is_companion, natural_key
 from distlog.run.reading.history import History
 
+MAIN_KEYS = 3
 _LOWER_IS_BETTER = frozenset(
     "loss nll bpb bpc bpd ppl perplexity error err mse rmse mae wer cer fid kid fvd lpips".split()
 )

@@ -11,8 +11,8 @@ from distlog.job.version import __version__
 from distlog.sinks.formatting import one_line
 from distlog.view.demo import demo
 from distlog.view.export import export
-from distlog.view.report.command import report
-from distlog.view.show import ShowOptions, show
+from distlog.view.report.page import report
+from distlog.view.show import show
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,16 +22,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if given.command == "demo":
             return demo(given.out, given.ranks)
-        if given.command == "show":
-            show(
-                given.runs,
-                ShowOptions(given.keys, given.group_by, given.sort, given.json, given.follow),
-            )
-        elif given.command == "report":
-            choices = {"follow": given.follow, "group_by": given.group_by, "keys": given.keys}
-            report(given.runs, given.out, given.media_mb, **choices)
-        else:
+        if given.command == "export":
             export(given.run, given.to, given.out)
+        else:
+            shared = {"follow": given.follow, "group_by": given.group_by, "keys": given.keys}
+            if given.command == "show":
+                show(given.runs, sort=given.sort, as_json=given.json, **shared)
+            else:
+                report(given.runs, given.out, given.media_mb, **shared)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130

@@ -11,8 +11,8 @@ from distlog.run.manifest import Attempt
 from distlog.run.reading.history import History
 from distlog.run.reading.run import Run, history_of
 from distlog.run.records import Alert
+from distlog.sinks.ending import ENDINGS
 
-ENDINGS = ("lost", "crash", "signal")  # each kind causes those after it, on the other ranks
 _LOG_BYTES = 2**22
 _MOST_LOGS = 64
 _NO_TRACE = "It left no stack, as after SIGKILL (out of memory?), os._exit, or a dead host or link."
@@ -51,7 +51,8 @@ def outcome_of(run: Run, attempt: Attempt) -> Outcome:
     history = history_of(run)
     alerts = history.alerts_of(attempt)
     endings = [one for one in alerts if one.kind in ENDINGS]
-    first = min(endings, key=lambda alert: ENDINGS.index(alert.kind), default=None)
+    # A lost rank makes others crash, and either makes the launcher send signals.
+    first = min(endings, key=lambda alert: list(ENDINGS).index(alert.kind), default=None)
     causes = []
     if first:
         causes.append(_lost(run, attempt, first) if first.kind == "lost" else _repeat(first))

@@ -10,14 +10,12 @@ from distlog.run.keys import is_automatic, is_companion, is_position, is_timing
 from distlog.run.reading.history import History
 from distlog.run.reading.run import Run
 from distlog.run.records import Media
-from distlog.sinks.formatting import clock, number, one_line, printable, seconds
+from distlog.sinks.formatting import number, one_line, printable, seconds
 from distlog.view.findings import Findings
-from distlog.view.headline import Result, flat_config, main_keys, matching, result
-from distlog.view.several import shortened
-from distlog.view.text import Paragraph, screen_width, sparkline, table, width_of
+from distlog.view.headline import MAIN_KEYS, Result, main_keys, matching, result
+from distlog.view.text import Paragraph, plural, screen_width, shortened, sparkline, table, width_of
 
 LACKS_RANKS = "~ from a row that lacks ranks"
-MAIN_KEYS = 3
 _MOST_ALERTS = 10
 _MOST_ATTEMPTS = 10
 _MOST_BEST = 6
@@ -67,32 +65,16 @@ def cells(found: Result | None) -> tuple[str, str, str]:
     return last, number(found.lowest), number(found.highest)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _heading(found: Findings) -> Iterator[str]:
-    run = found.run
-    status = "; ".join(filter(None, [found.outcome.status, found.note]))
-    yield one_line(f"{run.directory}: {status}")
-    if run.status == "waiting":
+    yield one_line(f"{found.run.directory}: {found.noted_status}")
+    if found.run.status == "waiting":
         yield "only attached processes have written so far"
         return
-    facts = [found.progress()]
-    if found.seconds_left is not None:
-        facts.append(f"{clock(found.seconds_left)} left")
-    facts.append(plural(found.outcome.attempt.world_size, "rank"))
-    if found.mesh:
-        sizes = ", ".join(f"{one_line(dim)}={size}" for dim, size in found.mesh.items())
-        facts[-1] += f" (mesh {sizes})"
-    if len(run.attempts) > 1:
-        facts.append(f"{len(run.attempts)} attempts")
+    facts = found.facts()
     history = found.history
     if history.visible.any():
         facts.append(f"last row {_when(history.heads.times[history.visible].max())}")
-    yield ", ".join(facts)
-    if run.skipped:
-        yield f"{plural(run.skipped, 'damaged line')} skipped"
+    yield one_line(", ".join(facts))
 
 
 def _when(moment: float) -> str:
@@ -106,9 +88,8 @@ def _findings(found: Findings) -> Iterator[str]:
         yield from _indented(cause.detail, "events.jsonl or logs/")
     if found.divergence:
         yield f"diverged: {one_line(found.divergence.line)}"
-    if nan := next((nan for nan in found.nans if not nan.is_hidden), None):
-        key = f"{nan.key!r}, " if nan.key else ""
-        yield one_line(f"first not finite: {key}at step {nan.step:,}, from {nan.who}")
+    if found.first_nan:
+        yield one_line(found.first_nan.line)
     for straggler in found.stragglers[:_MOST_FINDINGS]:
         yield f"straggler: {one_line(straggler.line)}"
 
@@ -124,7 +105,7 @@ def _indented(text: str, where: str) -> Iterator[str]:
 def _config(found: Findings) -> list[str]:
     lines: list[str] = []
     width = min(screen_width(), 100)
-    for name, value in flat_config(found.run.config).items():
+    for name, value in found.config.items():
         item = f"  {one_line(name)}={_brief(value)}"
         if lines and cell_len(lines[-1] + item) <= width:
             lines[-1] += item
@@ -163,7 +144,7 @@ def _timings(found: Findings, keys: Sequence[str]) -> list[str]:
         rank = history.series(f"{key}_max_rank").at(series.steps[-1:]).item()
         known = [seconds(mean), ""]
         if 0 <= rank < np.inf:
-            attempt = found.attempt(history.heads.attempts.item(series.lines[-1]))
+            attempt = found.attempts.get(history.heads.attempts.item(series.lines[-1]))
             place = one_line(attempt.coordinates_text(int(rank))) if attempt else ""
             known = [seconds(slowest), f"{rank:.0f} ({place})" if place else f"{rank:.0f}"]
         last = "~" * series.lacking.item(-1) + seconds(mean)
@@ -211,14 +192,9 @@ def _best_steps(history: History, patterns: Sequence[str]) -> list[str]:
     lines = []
     for key in main_keys([history], _MOST_BEST, patterns):
         ends = result(history, key)
-        if (
-            not ends
-            or ends.lowest is None
-            or ends.highest is None
-            or is_position(key, history.keys)
-        ):
+        if not ends or ends.lowest is None or ends.highest is None:
             continue
-        if ends.lowest < ends.highest:
+        if ends.lowest < ends.highest and not is_position(key, history.keys):
             lowest = f"lowest {number(ends.lowest)} at step {ends.lowest_step:,}"
             highest = f"highest {number(ends.highest)} at step {ends.highest_step:,}"
             lines.append((f"  {one_line(key)}:", f"{lowest}, {highest}"))
@@ -267,7 +243,7 @@ def _alerts(found: Findings, is_brief: bool) -> Iterator[str]:
             time.strftime("%H:%M:%S", time.localtime(alert.time)) if is_brief else _when(alert.time)
         )
         # The advice that goes with a lost rank is a guess, which the cause above replaces.
-        text = noted.line if is_brief or alert.kind == "lost" else first
+        text = alert.summary if is_brief or alert.kind == "lost" else first
         fate = f" (attempt {alert.attempt}, since trained again)" * noted.is_hidden
         yield one_line(f"  {when}, step {noted.step:,}, {alert.kind}{fate}: {text}")
         if not (is_brief or noted.is_echo or alert in causes):

@@ -1,9 +1,11 @@
-"""Laying text out for a terminal: tables, sparklines, and fitting a screen. Widths are in cells."""
+"""Laying text out: tables, sparklines, short names, and fitting a screen. Widths are in cells."""
 
 import io
 import math
+import re
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -25,6 +27,10 @@ class Paragraph(NamedTuple):
 
     lines: list[str]
     urgency: int = 0
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def screen_width() -> int:
@@ -98,3 +104,55 @@ def fitted(parts: Sequence[Paragraph], columns: int, rows: int) -> str:
 def _cropped(line: str, columns: int) -> str:
     line = line.expandtabs()
     return line if cell_len(line) <= columns else set_cell_size(line, max(columns - 3, 0)) + "..."
+
+
+def short_names(names: Sequence[str], most: int = 32) -> list[str]:
+    """Names of runs or hosts. Where one is too long, what they all have in common goes first.
+
+    >>> short_names([f"model=vit_large,data=imagenet,lr={lr},seed=0" for lr in (0.1, 0.01)])
+    ['…lr=0.1…', '…lr=0.01…']
+    >>> short_names([f"gpu-h100-{n}.rack7.cluster.example.org" for n in ("014", "015")], 20)
+    ['…014…', '…015…']
+    """
+    different = list(dict.fromkeys(names))
+    if all(cell_len(name) <= most for name in different):
+        return list(names)
+    short = different
+    # Whole settings or folders if that is enough, and otherwise words and numbers.
+    for piece in (r"[^,/]+|.", r"[0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?|[^\W\d_]+|."):
+        short = _differences([re.findall(piece, name, re.DOTALL) for name in different])
+        if all(cell_len(name) <= most for name in short):
+            break
+    cut = [shortened(name, most) for name in short]
+    chosen = next(some for some in (cut, short, different) if len(set(some)) == len(different))
+    by_name = dict(zip(different, chosen, strict=True))
+    return [by_name[name] for name in names]
+
+
+def _differences(names: list[list[str]]) -> list[str]:
+    """Each name with "…" for the pieces that it shares with all the others."""
+    if len(names) < 2:
+        return ["".join(pieces) for pieces in names]
+    is_aligned = len(set(map(len, names))) == 1
+    counts = Counter(piece for pieces in names for piece in set(pieces))
+    short = []
+    for pieces in names:
+        if is_aligned:
+            is_own = [len(set(column)) > 1 for column in zip(*names, strict=True)]
+        else:
+            is_own = [counts[piece] < len(names) for piece in pieces]
+        for place in range(1, len(pieces) - 1):  # a separator between two that stay
+            is_own[place] |= is_own[place - 1] and is_own[place + 1] and len(pieces[place]) == 1
+        marked = (piece if own else "…" for piece, own in zip(pieces, is_own, strict=True))
+        short.append(re.sub("…+", "…", "".join(marked)) if any(is_own) else "".join(pieces))
+    return short
+
+
+def shortened(text: str, most: int) -> str:
+    """At most this many cells. The middle goes, since paths tend to differ at their ends."""
+    if cell_len(text) <= most:
+        return text
+    keep = most // 2
+    while cell_len(cut := f"{text[: keep - 1]}…{text[-keep:]}") > most and keep > 1:
+        keep -= 1
+    return cut

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 
 from distlog.view import several
 from distlog.view.main import main
+from distlog.view.text import short_names
 from tests.support.logs import quiet, train
 from tests.support.written_runs import alert, append, attempt, row, write_run
 
@@ -293,5 +294,5 @@ def test_json_is_strict_and_agrees_with_the_text(seeds, show):
     ],
 )
 def test_short_names_keep_what_differs(names):
-    short = several.short_names(names, 24)
+    short = short_names(names, 24)
     assert len(set(short)) == len(names) and max(map(cell_len, short)) <= 24

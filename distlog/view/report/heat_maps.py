@@ -13,10 +13,10 @@ from distlog.run.keys import STEP_TIME, is_automatic, is_timing, leader, natural
 from distlog.run.manifest import MOST_RANKS, Attempt
 from distlog.run.reading.columns import Floats, Ints
 from distlog.run.reading.ranks import RankRow
-from distlog.view.findings import Findings, Nan
+from distlog.view.findings import Findings
 from distlog.view.report.blocks import Blocks
 from distlog.view.report.thinning import edges, finite_median
-from distlog.view.several import short_names
+from distlog.view.text import short_names
 
 _MOST_ROWS = 64
 _FEWEST_COLUMNS = 40
@@ -151,7 +151,7 @@ def _findings(found: Findings, key: str) -> list[dict[str, Any]]:
     nans = [
         {
             "isNan": True,
-            "line": nan_line(nan),
+            "line": nan.line,
             "ranks": nan.ranks,
             "steps": [nan.step, nan.step],
             "isHidden": False,
@@ -171,11 +171,6 @@ def _findings(found: Findings, key: str) -> list[dict[str, Any]]:
         if one.key == key
     ]
     return nans + stragglers
-
-
-def nan_line(nan: Nan) -> str:
-    what = repr(nan.key) if nan.key else "a value"
-    return f"{what} was first not finite at step {nan.step:,}, on {nan.who}"
 
 
 def places(attempt: Attempt) -> dict[str, Any]:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from distlog.sinks.formatting import clock, number, seconds
-from distlog.view import several
+from distlog.sinks.ending import ENDINGS
+from distlog.sinks.formatting import number, seconds
 from distlog.view.findings import Findings, Noted
-from distlog.view.headline import flat_config, result
-from distlog.view.outcome import ENDINGS, Outcome
-from distlog.view.report.heat_maps import nan_line
+from distlog.view.headline import result
+from distlog.view.outcome import Outcome
+from distlog.view.sweep import RunGroup
 
 _MOST_ALERTS = 200
 _LONGEST_TEXT = 20_000
@@ -19,29 +19,28 @@ Cell = tuple[float | None, str, str]  # a number to sort by, the text, and a hin
 
 
 def overview(found: Findings, main: Sequence[str]) -> dict[str, Any]:
-    run = found.run
     causes = [(_cut(cause.line), _cut(cause.detail)) for cause in found.outcome.causes]
-    nans = [nan for nan in found.nans if not nan.is_hidden]
-    warnings = [nan_line(nan) for nan in nans[:1]]  # the others follow from the first
+    nan = found.first_nan
+    warnings = [nan.line] if nan else []
     if divergence := found.divergence:
         line = divergence.line
-        if nans and (nans[0].key, nans[0].step) == (divergence.key, divergence.step):
-            line += f", first on {nans[0].who}"
+        if nan and (nan.key, nan.step) == (divergence.key, divergence.step):
+            line += f", first on {nan.who}"
             warnings = []
         causes.append((line, ""))
     warnings += [straggler.line for straggler in found.stragglers[:_MOST_ALERTS]]
     total = sum(found.spent.values())
     return {
-        "directory": str(run.directory.absolute()),
+        "directory": str(found.run.directory.absolute()),
         "status": found.trouble or found.outcome.status,
         "statusNote": found.outcome.status if found.trouble == "diverged" else found.note,
         "isBroken": found.trouble is not None,
         "step": found.step,
-        "facts": _facts(found),
+        "facts": found.facts(),
         "duration": [total, seconds(total)],
         "causes": causes,
         "warnings": warnings,
-        "config": list(flat_config(run.config).items()),
+        "config": list(found.config.items()),
         "results": [_results(found, key) for key in main],
         "spent": [
             (part, spent, seconds(spent)) for part, spent in found.spent.items() if spent > 0
@@ -70,31 +69,18 @@ def marks(found: Findings) -> list[tuple[str, int, str]]:
     for noted in _both_ends(found.alerts):
         is_told = noted.alert.kind in ENDINGS and found.run.status != "running"
         if not (noted.is_hidden or noted.is_echo or is_told):
-            drawn.append(("alert", noted.step, f"{noted.alert.kind}: {_cut(noted.line)}"))
+            drawn.append(("alert", noted.step, f"{noted.alert.kind}: {_cut(noted.alert.summary)}"))
     return drawn
 
 
-def group_results(group: Sequence[Findings], key: str) -> list[Cell]:
-    spread = several.spread_of(group, key)
+def group_results(group: RunGroup, key: str) -> list[Cell]:
+    spread = group.spread(key)
     if spread is None:
         return []
     values = spread.mean, spread.lowest, spread.highest
-    texts = several.spread_cells(spread, len(group))
+    texts = group.cells(key)
     hint = "of the runs' last values"
     return [(_finite(value), text, hint) for value, text in zip(values, texts, strict=True)]
-
-
-def _facts(found: Findings) -> list[str]:
-    ranks = found.outcome.attempt.world_size
-    mesh = ", ".join(f"{dim}={size}" for dim, size in found.mesh.items())
-    facts = [found.progress(), f"{ranks:,} rank{'s' * (ranks != 1)}{f' ({mesh})' if mesh else ''}"]
-    if found.seconds_left is not None:
-        facts.append(f"{clock(found.seconds_left)} left")
-    if len(found.outcomes) > 1:
-        facts.append(f"{len(found.outcomes)} attempts")
-    if found.run.skipped:
-        facts.append(f"{found.run.skipped:,} damaged line(s) skipped")
-    return facts
 
 
 def _results(found: Findings, key: str) -> list[Cell]:

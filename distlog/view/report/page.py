@@ -1,9 +1,12 @@
-"""Putting the data, plotly and the page's own files into one file."""
+"""`distlog report`: the data, plotly and the page's own files in one file, once or as runs grow."""
 
+import math
+import os
 import string
 import time
 from collections.abc import Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,17 +14,62 @@ import numpy as np
 from distlog.job.version import __version__
 from distlog.run.reading.run import Run
 from distlog.run.records import Media
+from distlog.sinks.formatting import one_line
 from distlog.view import several
 from distlog.view.findings import Findings
-from distlog.view.headline import better, flat_config, is_held_out, main_keys
+from distlog.view.headline import better, is_held_out
 from distlog.view.report import curves, overview, samples
 from distlog.view.report.blocks import Blocks
 from distlog.view.report.distributions import distributions
 from distlog.view.report.heat_maps import heat_maps, places
+from distlog.view.sweep import RunGroup, Sweep, differing
+from distlog.view.text import short_names
 
-_MAIN_KEYS = 3
 _LONGEST_NAME = 36
 _SCRIPTS = "page plots overview curves ranks distributions samples main".split()
+
+
+def report(
+    paths: Sequence[Path],
+    out: Path,
+    media_mb: float,
+    *,
+    follow: bool,
+    group_by: Sequence[str],
+    keys: Sequence[str],
+) -> None:
+    if not 0 <= media_mb < math.inf:
+        raise ValueError(f"--media-mb is {media_mb:g}; use 0 or more megabytes")
+    out = out.expanduser().absolute()
+    if out.is_dir():
+        out /= "report.html"
+    if out.is_file() and out.stat().st_size and out.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"{out} is not an HTML file, so it is not replaced; choose another --out")
+    page = Page(media_mb, group_by, keys)
+    for turn, runs in enumerate(several.follow(paths) if follow else [several.read_all(paths)]):
+        is_live = follow and several.is_live(runs)
+        html = page.html(runs, is_live=is_live).encode()
+        _replace(out, html)
+        if not is_live:
+            print(f"wrote {len(html) / 1e6:.1f} MB: {one_line(str(out))}")
+        elif turn == 0:
+            print(f"following until no run is live, or Ctrl-C: {one_line(str(out))}", flush=True)
+
+
+def _replace(out: Path, content: bytes) -> None:
+    """All at once, since a page may be reading the file."""
+    if out.exists() and not out.is_file():  # such as /dev/stdout
+        out.write_bytes(content)
+        return
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    draft = out.with_name(f".{out.name}.{os.getpid()}")
+    try:
+        draft.touch(out.stat().st_mode & 0o777 if out.exists() else 0o666)
+        draft.write_bytes(content)
+        draft.replace(out)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 class Page:
@@ -55,24 +103,27 @@ class Page:
 
     def _index(self, runs: dict[str, Run], blocks: Blocks) -> dict[str, Any]:
         """What the page needs at once. The rest is in blocks, which this names by number."""
-        found = {name: Findings(run) for name, run in runs.items()}
-        main = main_keys([one.history for one in found.values()], _MAIN_KEYS, self._keys)
-        members = {name: [name] for name in runs}
-        if self._group_by:
-            members = several.groups(runs, self._group_by)
-        groups = {label: [found[name] for name in names] for label, names in members.items()}
-        described = dict(zip(runs, self._runs(found, main, blocks), strict=True))
-        histories = [[one.history for one in group] for group in groups.values()]
-        charts = curves.curves(histories, main, blocks)
+        sweep = Sweep(runs, self._keys, self._group_by)
+        described = {
+            name: _run(sweep, sweep.runs[name], blocks) | {"name": short}
+            for name, short in zip(runs, short_names(list(runs), _LONGEST_NAME), strict=True)
+        }
+        labels = short_names([group.name for group in sweep.groups], _LONGEST_NAME)
+        histories = [[found.history for found in group.runs] for group in sweep.groups]
+        charts = curves.curves(histories, sweep.keys, blocks)
+        settings = differing(sweep.runs.values())
         return {
             "title": f"{len(runs)} runs" if len(runs) > 1 else next(iter(runs)),
             "runs": list(described.values()),
-            "isGrouped": bool(self._group_by),
-            "groups": self._groups(members, found, described, main),
-            "best": _best(groups, main, is_chosen=bool(self._keys)),
-            "differing": _differing(list(runs.values())),
-            "main": main,
-            "unmatched": [] if main else list(self._keys),
+            "isGrouped": sweep.is_grouped,
+            "groups": [
+                _group(sweep, group, described) | {"name": label}
+                for group, label in zip(sweep.groups, labels, strict=True)
+            ],
+            "best": _best(sweep),
+            "differing": [(name, short_names(values)) for name, values in settings.items()],
+            "main": sweep.keys,
+            "unmatched": [] if sweep.keys else list(self._keys),
             "curves": charts,
             "kin": curves.kin(charts),
             "distributions": distributions(list(runs.values()), blocks),
@@ -80,71 +131,42 @@ class Page:
             "limits": {"megabytes": self._media_mb, "steps": samples.MOST_STEPS},
         }
 
-    def _runs(
-        self, found: dict[str, Findings], main: Sequence[str], blocks: Blocks
-    ) -> list[dict[str, Any]]:
-        names = several.short_names(list(found), _LONGEST_NAME)
-        return [
-            overview.overview(one, main)
-            | {
-                "name": name,
-                "axes": curves.axes(one.history),
-                "heatMaps": heat_maps(one, len(found), blocks),
-                "places": {each.attempt: blocks.add(places(each)) for each in one.history.trained},
-            }
-            for name, one in zip(names, found.values(), strict=True)
-        ]
 
-    def _groups(
-        self,
-        members: dict[str, list[str]],
-        found: dict[str, Findings],
-        described: dict[str, dict[str, Any]],
-        main: Sequence[str],
-    ) -> list[dict[str, Any]]:
-        """Without `--group-by`, each run is a group of its own."""
-        groups = []
-        short_names = several.short_names(list(members), _LONGEST_NAME)
-        for (label, names), short in zip(members.items(), short_names, strict=True):
-            group = {
-                "id": label if self._group_by else described[label]["directory"],
-                "name": short,
-                "members": [list(found).index(name) for name in names],
-                "hasDiverged": any(found[name].divergence for name in names),
-                "marks": [
-                    (kind, step, f"{described[name]['name']}: {text}" if self._group_by else text)
-                    for name in names
-                    for kind, step, text in overview.marks(found[name])
-                ],
-            }
-            if self._group_by:
-                each = [found[name] for name in names]
-                group["results"] = [overview.group_results(each, key) for key in main]
-            if len(names) > 1:
-                group["axes"] = curves.mean_axes([described[name]["axes"] for name in names])
-            groups.append(group)
-        return groups
+def _run(sweep: Sweep, found: Findings, blocks: Blocks) -> dict[str, Any]:
+    return overview.overview(found, sweep.keys) | {
+        "axes": curves.axes(found.history),
+        "heatMaps": heat_maps(found, len(sweep.runs), blocks),
+        "places": {one.attempt: blocks.add(places(one)) for one in found.history.trained},
+    }
 
 
-def _best(
-    groups: dict[str, list[Findings]], main: Sequence[str], *, is_chosen: bool
-) -> dict[str, Any] | None:
+def _group(sweep: Sweep, group: RunGroup, runs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """`runs` has what the page is told of each run, by its name."""
+    described = {
+        "id": group.name if sweep.is_grouped else runs[group.name]["directory"],
+        "members": [list(runs).index(name) for name in group.members],
+        "hasDiverged": group.has_diverged,
+        "marks": [
+            (kind, step, f"{runs[name]['name']}: {text}" if sweep.is_grouped else text)
+            for name, found in group.members.items()
+            for kind, step, text in overview.marks(found)
+        ],
+    }
+    if sweep.is_grouped:
+        described["results"] = [overview.group_results(group, key) for key in sweep.keys]
+    if len(group.members) > 1:
+        described["axes"] = curves.mean_axes([runs[name]["axes"] for name in group.members])
+    return described
+
+
+def _best(sweep: Sweep) -> dict[str, Any] | None:
     """By the first key that has a best. Held-out keys come first, unless the keys were chosen."""
-    for key in main if is_chosen else sorted(main, key=lambda key: not is_held_out(key)):
-        if (label := several.best(groups, key)) is not None:
-            value = overview.group_results(groups[label], key)[0][1]
-            text = f"with the {better(key)} last {key}, {value}"
-            return {"group": list(groups).index(label), "text": text}
+    held_out_first = sorted(sweep.keys, key=lambda key: not is_held_out(key))
+    for key in sweep.keys if sweep.patterns else held_out_first:
+        if group := sweep.best(key):
+            text = f"with the {better(key)} last {key}, {group.cells(key)[0]}"
+            return {"group": sweep.groups.index(group), "text": text}
     return None
-
-
-def _differing(runs: Sequence[Run]) -> list[tuple[str, list[str]]]:
-    """The names of the config values that differ, with each run's value in short."""
-    configs = [flat_config(run.config) for run in runs]
-    return [
-        (name, several.short_names([config.get(name, "-") for config in configs]))
-        for name in several.differing(configs)
-    ]
 
 
 def _asset(name: str) -> str:

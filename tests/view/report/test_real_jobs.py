@@ -131,7 +131,7 @@ def test_a_slow_rank_is_blamed_on_the_host_that_it_had_then(alone):
 def test_one_slow_host_of_two_is_named_with_its_coordinates(alone):
     report = alone("host")
     who = "ranks 2-3 on node1 (dp=1)"
-    assert who in report.text("#overview") and "4 ranks (dp=2, tp=2)" in report.page.content()
+    assert who in report.text("#overview") and "4 ranks (mesh dp=2, tp=2)" in report.page.content()
     chart = report.chart("ranks", "time/forward")
     assert who in chart.card.inner_text() and "rank 3 on node1 (dp=1, tp=1)" in chart.hover(12, 3)
     [frame] = chart.layout("shapes")
