@@ -15,10 +15,11 @@ from distlog.job.notice import describe, notice
 from distlog.run import codec
 from distlog.run.reading.columns import Series
 from distlog.run.reading.run import Run, history_of, read
-from distlog.run.records import Media, Record, RunInfo
+from distlog.run.records import Alert, Media, Record, RunInfo
 from distlog.run.secrets import mask_text
 from distlog.sinks import Mlflow, Sink, TensorBoard, Wandb
 from distlog.sinks.revisions import MISSING_KEY, missing_ranks
+from distlog.view.outcome import outcome_of
 
 T = TypeVar("T")
 
@@ -107,6 +108,8 @@ def _replay(run: Run, sink: Sink, run_id: str, out: str) -> None:
     # Alerts keep the order in which they were raised, since the first ending is the cause.
     kinds: list[Sequence[Record]] = [run.rows, run.events, run.alerts]
     records = list(heapq.merge(*kinds, key=lambda record: record.step))
+    if run.status == "killed":
+        records.append(_death(run))
     size = run.attempts[-1]["world_size"]
     directory = run.directory.absolute()
     sink.open(RunInfo(directory, run_id, run.name, 0, run.config, size, timeout=_TIMEOUT))
@@ -123,6 +126,17 @@ def _replay(run: Run, sink: Sink, run_id: str, out: str) -> None:
         sink.close()
     if failures:
         raise ValueError(f"wrote {out} without {len(failures):,} item(s); the first: {failures[0]}")
+
+
+def _death(run: Run) -> Alert:
+    """The alert that a killed writer could not raise. Without one, a sink ends as finished."""
+    history = history_of(run)
+    attempt = history.attempts[-1]
+    outcome = outcome_of(run, attempt)
+    ranks = (attempt.writer.rank,) if attempt.writer else ()
+    message = "; ".join(cause.line for cause in outcome.causes)
+    when = history.end(attempt)
+    return Alert("lost", outcome.step, ranks, message, when, attempt.attempt, summary=message)
 
 
 def _with_progress(items: Sequence[T]) -> Iterable[T]:

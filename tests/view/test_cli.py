@@ -16,6 +16,7 @@ from distlog.view.main import main, parser
 from tests.support.logs import quiet, train, written
 from tests.support.ranks import run, until
 from tests.support.readers import mlflow_runs
+from tests.support.written_runs import attempt, row, write_run
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format1/run"
 
@@ -141,6 +142,18 @@ def test_each_export_to_mlflow_is_a_new_run(directory, tmp_path, monkeypatch, ca
     assert main(["export", str(directory), "--to=mlflow", "--out=unknown://me:hunter2@store"]) == 1
     errors = capsys.readouterr().err
     assert "unknown://" in errors and "hunter2" not in errors
+
+
+def test_the_export_of_a_killed_run_has_failed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [row(1, {"loss": 1}), row(2, {"loss": 2}, attempt=1)]
+    attempts = [attempt(), attempt(1, 200, None, status="running", start_step=1)]
+    write_run(tmp_path / "run", rows, attempts=attempts)
+    assert main(["export", "run", "--to=mlflow", "--out=store"]) == 0
+    [exported] = mlflow_runs(f"sqlite:///{tmp_path}/store/mlflow.db")
+    assert (exported.info.status, exported.series("loss")) == ("FAILED", {1: 1, 2: 2})
+    [told] = (tmp_path / "mlruns").rglob("alerts/**/*.txt")
+    assert "died without closing, after step 2" in told.read_text()
 
 
 def test_the_commands_in_the_report_page_parse():
