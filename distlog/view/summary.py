@@ -18,7 +18,7 @@ from distlog.view.text import Paragraph, plural, screen_width, shortened, sparkl
 LACKS_RANKS = "~ from a row that lacks ranks"
 _MOST_ALERTS = 10
 _MOST_ATTEMPTS = 10
-_MOST_BEST = 6
+_MOST_EXTREMES = 6
 _MOST_FINDINGS = 3  # of each kind
 _MOST_DETAIL_LINES = 40
 _MOST_CONFIG_LINES = 12
@@ -48,7 +48,7 @@ def summary(found: Findings, patterns: Sequence[str], *, is_brief: bool = False)
         Paragraph(values, urgency=7),
         Paragraph(times, urgency=5),
         Paragraph(media),
-        Paragraph(_best_steps(history, patterns), urgency=3),
+        Paragraph(_extremes(history, patterns), urgency=3),
         Paragraph(_time_spent(found), urgency=4),
         Paragraph([] if found.run.status == "waiting" else list(_attempts(found)), urgency=2),
         Paragraph(list(_alerts(found, is_brief)), urgency=6),
@@ -187,10 +187,10 @@ def _media(run: Run, wanted: set[str]) -> list[str]:
     return table([("media", "kind", "items", "last step"), *lines], right=(2, 3)) if lines else []
 
 
-def _best_steps(history: History, patterns: Sequence[str]) -> list[str]:
+def _extremes(history: History, patterns: Sequence[str]) -> list[str]:
     """Both ends, since only the reader knows for sure which of them is best."""
     lines = []
-    for key in main_keys([history], _MOST_BEST, patterns):
+    for key in main_keys([history], _MOST_EXTREMES, patterns):
         ends = result(history, key)
         if not ends or ends.lowest is None or ends.highest is None:
             continue
@@ -198,7 +198,7 @@ def _best_steps(history: History, patterns: Sequence[str]) -> list[str]:
             lowest = f"lowest {number(ends.lowest)} at step {ends.lowest_step:,}"
             highest = f"highest {number(ends.highest)} at step {ends.highest_step:,}"
             lines.append((f"  {one_line(key)}:", f"{lowest}, {highest}"))
-    return ["best steps", *table(lines)] if lines else []
+    return ["steps of the extremes", *table(lines)] if lines else []
 
 
 def _time_spent(found: Findings) -> list[str]:

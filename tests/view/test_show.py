@@ -46,7 +46,7 @@ def write_log(directory, rank, *endings):
     (directory / f"logs/rank{rank}.log").write_text("".join(begins + text for text in endings))
 
 
-def test_config_best_steps_and_attempts(tmp_path, show):
+def test_config_extremes_and_attempts(tmp_path, show):
     rows = [row(10 * n, {"val/loss": v}, phase="val") for n, v in enumerate([3, "NaN", 1, 2])]
     attempts = [attempt(0, 0, 60, status="terminated"), attempt(1, 100, 130, start_step=30)]
     rows += [row(30, {"a": 1}), row(40, {"a": 1}, attempt=1)]
@@ -76,9 +76,9 @@ def test_the_callers_keys_come_first_and_a_rank_is_no_curve(tmp_path, show):
     output = show(tmp_path)
     assert cells(output, "memory/peak_rank") == ["2"] and len(cells(output, "lora_rank")) == 4
     assert output.index("zeal") < output.index("memory/")
-    best = output.partition("best steps\n")[2].splitlines()[:3]
-    assert "[red]猫" in best[0]
-    assert len({cell_len(line.partition("lowest")[0]) for line in best}) == 1
+    extremes = output.partition("steps of the extremes\n")[2].splitlines()[:3]
+    assert "[red]猫" in extremes[0] and "best" not in output  # no name says which end that is
+    assert len({cell_len(line.partition("lowest")[0]) for line in extremes}) == 1
 
 
 def test_a_mesh_gives_coordinates(tmp_path, show):
