@@ -134,11 +134,10 @@ class Run:
     def _files(self) -> list[Lines]:
         return [lines for one in self._sources.values() for lines in (one.metrics, one.events)]
 
-    def _read_on(self) -> None:
+    def _read_new(self) -> None:
         files = *self._files(), self._rank_file.lines
         if not self._sources or any(lines.has_shrunk() for lines in files):
             self._start_over()
-        was_held = lock.is_held(self.directory)
         self._rank_file.size = self._rank_file.lines.size()
         find_attached(self.directory, self._sources)
         for source in self._sources.values():
@@ -153,6 +152,12 @@ class Run:
         self.attempts: list[dict[str, Any]] = described["attempts"]
         self.status: str = self.attempts[-1]["status"]
         self._look_back()
+
+    def _read_on(self) -> None:
+        was_held = lock.is_held(self.directory)
+        self._read_new()
+        if was_held and self.status != "running":  # it may have ended after its lines were read
+            self._read_new()
         last = self._history.attempts[-1]
         if self.status == "running" and not was_held and not self._is_alive(last):
             self.status = last.status = "killed"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distlog
-from distlog.run import codec
+from distlog.run import codec, lock, manifest
 from distlog.run.reading import columns, files
 from distlog.run.reading.run import read_on
 from tests.support.ranks import run
@@ -105,6 +105,20 @@ def test_reading_on_parses_only_new_lines(tmp_path, monkeypatch):
     (tmp_path / "metrics.jsonl").write_bytes(line)  # removed, and made again by the job
     read_on(found)
     assert found.series("a") == {3: 3}
+
+
+def test_a_job_that_ends_while_it_is_read_has_its_last_row(tmp_path, monkeypatch):
+    def end_and_load(directory):
+        monkeypatch.setattr(manifest, "load", load)
+        return load(write_run(directory, [row(2, {"a": 2})]))
+
+    load = manifest.load
+    monkeypatch.setattr(lock, "is_held", lambda directory: True)
+    write_run(tmp_path, [row(1, {"a": 1})], attempts=[attempt(ended=None, status="running")])
+    found = distlog.read(tmp_path)
+    monkeypatch.setattr(manifest, "load", end_and_load)
+    read_on(found)
+    assert (found.status, found.series("a")) == ("finished", {1: 1, 2: 2})
 
 
 def test_keys_are_sorted_naturally(tmp_path):
