@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from distlog.job.notice import notice
@@ -41,8 +41,14 @@ def read_all(paths: Sequence[Path], known: Collection[Run] = ()) -> dict[str, Ru
     raise ValueError("none of the runs could be read")
 
 
-def follow(paths: Sequence[Path]) -> Iterator[dict[str, Run]]:
-    """The runs now and after each change, until none is running. Only new lines are read."""
+def is_live(runs: Mapping[str, Run]) -> bool:
+    return any(run.status in ("running", "waiting") for run in runs.values())
+
+
+def follow(
+    paths: Sequence[Path], goes_on: Callable[[Mapping[str, Run]], bool] = is_live
+) -> Iterator[dict[str, Run]]:
+    """The runs now and after each change, for as long as `goes_on`. Only new lines are read."""
     began = time.monotonic()
     runs = read_all(paths)
     shown = None
@@ -54,15 +60,11 @@ def follow(paths: Sequence[Path]) -> Iterator[dict[str, Run]]:
         if state != shown:
             yield runs
             shown = state
-        if not is_live(runs):
+        if not goes_on(runs):
             return
         time.sleep(max(1, 5 * (time.monotonic() - began)))  # a login node is shared
         began = time.monotonic()
         runs = read_all(paths, runs.values())
-
-
-def is_live(runs: Mapping[str, Run]) -> bool:
-    return any(run.status in ("running", "waiting") for run in runs.values())
 
 
 def _named(runs: Sequence[Run]) -> dict[str, Run]:

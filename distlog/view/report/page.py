@@ -4,7 +4,7 @@ import math
 import os
 import string
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -46,14 +46,30 @@ def report(
     if out.is_file() and out.stat().st_size and out.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"{out} is not an HTML file, so it is not replaced; choose another --out")
     page = Page(media_mb, group_by, keys)
-    for turn, runs in enumerate(several.follow(paths) if follow else [several.read_all(paths)]):
-        is_live = follow and several.is_live(runs)
+    watch = _Watch()
+    snapshots = several.follow(paths, watch.goes_on) if follow else [several.read_all(paths)]
+    for turn, runs in enumerate(snapshots):
+        is_live = follow and watch.goes_on(runs)
         html = page.html(runs, is_live=is_live).encode()
         _replace(out, html)
         if not is_live:
             print(f"wrote {len(html) / 1e6:.1f} MB: {one_line(str(out))}")
+        elif not several.is_live(runs):
+            print("a signal stopped a run; waiting until it resumes, or Ctrl-C", flush=True)
         elif turn == 0:
             print(f"following until no run is live, or Ctrl-C: {one_line(str(out))}", flush=True)
+
+
+class _Watch:
+    """Whether to go on following. A job that was pre-empted meanwhile is likely to be requeued."""
+
+    def __init__(self) -> None:
+        self._seen_live: set[Run] = set()
+
+    def goes_on(self, runs: Mapping[str, Run]) -> bool:
+        self._seen_live.update(run for run in runs.values() if run.status == "running")
+        followed = (Findings(run) for run in runs.values() if run in self._seen_live)
+        return several.is_live(runs) or any(one.outcome.status == "terminated" for one in followed)
 
 
 def _replace(out: Path, content: bytes) -> None:

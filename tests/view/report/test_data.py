@@ -14,7 +14,7 @@ from distlog.view.main import main
 from distlog.view.report.blocks import compact
 from distlog.view.report.page import Page
 from distlog.view.report.thinning import thin
-from tests.support.written_runs import append, attempt, event, row, write_run
+from tests.support.written_runs import alert, append, attempt, event, row, write_run
 
 
 @given(st.lists(st.floats(-1e9, 1e9) | st.just(np.nan), min_size=1), st.integers(1, 5))
@@ -53,6 +53,31 @@ def test_following_reads_no_line_and_no_picture_twice(tmp_path):
     html = page.html({"run": run}, is_live=True)
     data = re.compile('<script type="application/json">(.*)</script>')
     assert data.findall(html)[:-1] == data.findall(expected)[:-1] and "Zmlyc3Q=" in html
+
+
+@pytest.mark.parametrize(
+    ("first", "events", "is_awaited"),
+    [
+        ("running", [], True),
+        ("running", [alert("crash", 1, "rank 1 raised", [1])], False),
+        ("terminated", [], False),
+    ],
+)
+def test_following_waits_for_a_run_that_is_preempted_meanwhile(
+    tmp_path, monkeypatch, capsys, first, events, is_awaited
+):
+    stopped = attempt(status="terminated")
+    resumed = attempt(1, 200, 300, start_step=1)
+    changes = [{"attempts": [stopped], "events": events}, {"attempts": [stopped]}]
+    changes.append({"attempts": [stopped, resumed], "rows": [row(2, {"late": 2}, attempt=1)]})
+    run = write_run(tmp_path / "run", [row(1, {"loss": 1})], attempts=[attempt(status=first)])
+    monkeypatch.setattr("time.sleep", lambda seconds: write_run(run, **changes.pop(0)))
+    monkeypatch.setattr("distlog.run.lock.is_held", lambda directory: True)
+    monkeypatch.setattr("plotly.offline.get_plotlyjs", str)
+    assert main(["report", str(run), "--follow", "--out", str(tmp_path)]) == 0
+    page = (tmp_path / "report.html").read_text()
+    assert ('"key":"late"' in page, '"isLive":false' in page) == (is_awaited, True)
+    assert capsys.readouterr().out.count("until it resumes") == is_awaited
 
 
 ANY = st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from(
