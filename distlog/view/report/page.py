@@ -64,11 +64,11 @@ class _Watch:
     """Whether to go on following. A job that was pre-empted meanwhile is likely to be requeued."""
 
     def __init__(self) -> None:
-        self._seen_live: set[Run] = set()
+        self._seen_live: set[Path] = set()
 
     def goes_on(self, runs: Mapping[str, Run]) -> bool:
-        self._seen_live.update(run for run in runs.values() if run.status == "running")
-        followed = (Findings(run) for run in runs.values() if run in self._seen_live)
+        self._seen_live.update(run.directory for run in runs.values() if run.status == "running")
+        followed = (Findings(run) for run in runs.values() if run.directory in self._seen_live)
         return several.is_live(runs) or any(one.outcome.status == "terminated" for one in followed)
 
 
