@@ -1,12 +1,9 @@
 """The lines of metrics.jsonl, held as one array for each key."""
 
-import functools
-import itertools
-import struct
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,6 +20,7 @@ ATTACHED = -1  # in place of an attempt's number
 _BATCH_VALUES = 2**16
 _HEAD_KINDS = "qqdqqqqq"
 _KINDS = {float: "d", int: "q"}
+_Shape = tuple[tuple[str, ...], tuple[type, ...]]  # a row's keys, and the types of their values
 
 
 class Series(NamedTuple):
@@ -64,19 +62,15 @@ class Heads(NamedTuple):
     sources: Ints  # places in `Columns.sources`; 0 is the training job
 
 
-class PackedRow(NamedTuple):
-    """Eight bytes for each key. `kinds` has "d" for a float and "q" for an integer."""
-
+class ParsedRow(NamedTuple):
     head: codec.RowHead
     logged_at: int
     missing: tuple[int, ...]
-    keys: tuple[str, ...]
-    kinds: str
-    packed: bytes
-    huge: dict[str, int]  # integers that eight bytes cannot hold
+    shape: _Shape
+    values: Collection[float]
 
 
-def parse_row(fields: dict[str, Any]) -> PackedRow:
+def parse_row(fields: dict[str, Any]) -> ParsedRow:
     """Like `codec.parse_row`, but with no Python loop over a row of ordinary numbers."""
     head = codec.row_head(fields)
     logged_at = head.step
@@ -85,37 +79,18 @@ def parse_row(fields: dict[str, Any]) -> PackedRow:
         missing = msgspec.convert(fields.pop("_missing", ()), tuple[codec.Int64, ...])
         logged_at = msgspec.convert(fields.pop("_logged_at", head.step), codec.Int64)
     del fields["_phase"]
-    huge = {}
-    try:
-        kinds, packed = _pack(fields)
-    except (KeyError, struct.error):
-        given = {k: codec.parse_number(value) for k, value in fields.items() if k[:1] != "_"}
-        huge = {
-            k: value
-            for k, value in given.items()
-            if type(value) is int and value >> 63 not in (0, -1)
-        }
-        fields = {key: value for key, value in given.items() if key not in huge}
-        kinds, packed = _pack(fields)
-    return PackedRow(head, logged_at, missing, tuple(fields), kinds, packed, huge)
-
-
-def _pack(fields: dict[str, Any]) -> tuple[str, bytes]:
-    values = tuple(fields.values())
-    kinds = _kinds(tuple(map(type, values)))
-    return kinds, struct.pack(kinds, *values)
-
-
-@functools.lru_cache(64)
-def _kinds(types: tuple[type, ...]) -> str:
-    return "".join(map(_KINDS.__getitem__, types))
+    types = tuple(map(type, fields.values()))
+    if not set(types) <= _KINDS.keys():
+        fields = {key: codec.parse_number(value) for key, value in fields.items() if key[:1] != "_"}
+        types = tuple(map(type, fields.values()))
+    return ParsedRow(head, logged_at, missing, (tuple(fields), types), fields.values())
 
 
 class _Part(NamedTuple):
     """The values of one key that are of one kind."""
 
     lines: "array[int]"
-    values: Any  # an array, or a list of huge integers
+    values: Any  # an array, or a list of integers of which some are huge
 
 
 class Columns:
@@ -155,14 +130,13 @@ class Columns:
     def names(self) -> Collection[str]:
         return self._parts.keys()
 
-    def extend(self, rows: Iterable[PackedRow], source: str | None = None) -> None:
+    def extend(self, rows: Iterable[ParsedRow], source: str | None = None) -> None:
         """`source` is the name of the attached process that wrote the rows."""
         heads: list[array[Any]] = [array(kind) for kind in _HEAD_KINDS]
         steps, counts, times, attempts, ranks, phases, missing, sources = heads
-        batch: list[PackedRow] = []
-        first_line = len(self.heads.steps)
+        batch: defaultdict[_Shape, list[tuple[Any, ...]]] = defaultdict(list)
         held = 0
-        for row in rows:
+        for line, row in enumerate(rows, len(self.heads.steps)):
             head = row.head
             steps.append(head.step)
             counts.append(min(head.step, row.logged_at))
@@ -172,52 +146,39 @@ class Columns:
             phases.append(self.phases.setdefault(head.phase, len(self.phases)))
             missing.append(self.missing.setdefault(row.missing, len(self.missing)))
             sources.append(self.sources.setdefault(source, len(self.sources)))
-            if batch and row.keys == batch[-1].keys:
-                row = row._replace(keys=batch[-1].keys)  # frees this row's copy of them
-            batch.append(row)
-            held += len(row.keys)
+            batch[row.shape].append((line, *row.values))
+            held += len(row.values)
             if held > _BATCH_VALUES:
-                self._store(batch, first_line)
-                first_line += len(batch)
-                batch = []
+                self._store(batch)
+                batch.clear()
                 held = 0
         if steps:
-            self._store(batch, first_line)
+            self._store(batch)
             self.heads = Heads._make(map(np.concatenate, zip(self.heads, heads, strict=True)))
 
     def mark(self, lines: Mask, missing: tuple[int, ...]) -> None:
         """Note that these lines lack the ranks in `missing`."""
         self.heads.missing[lines] = self.missing.setdefault(missing, len(self.missing))
 
-    def _part(self, key: str, kind: str) -> _Part:
+    def _store(self, batch: dict[_Shape, list[tuple[Any, ...]]]) -> None:
+        """Each row is its line and then its values. Those of one shape are stored key by key."""
+        for (keys, types), rows in batch.items():
+            numbers, *columns = zip(*rows, strict=True)
+            lines = array("I", numbers)
+            for key, value_type, values in zip(keys, types, columns, strict=True):
+                if key[:1] != "_":
+                    self._add(key, _KINDS[value_type], lines, values)
+
+    def _add(self, key: str, kind: str, lines: "array[int]", values: Sequence[float]) -> None:
+        try:
+            values = array(kind, values)
+        except OverflowError:  # integers that eight bytes cannot hold
+            kind = "O"
         parts = self._parts.setdefault(key, {})
         if kind not in parts:
             parts[kind] = _Part(array("I"), [] if kind == "O" else array(kind))
-        return parts[kind]
-
-    def _store(self, batch: list[PackedRow], first_line: int) -> None:
-        """Number each value by its part and sort by that, which is fast whatever keys rows have."""
-        numbers: defaultdict[tuple[str, str], int] = defaultdict(itertools.count().__next__)
-
-        @functools.cache
-        def numbered(keys: tuple[str, ...], kinds: str) -> bytes:
-            return array("I", map(numbers.__getitem__, zip(keys, kinds, strict=True))).tobytes()
-
-        parts = np.frombuffer(b"".join(numbered(row.keys, row.kinds) for row in batch), "I")
-        order = np.argsort(parts.astype(np.min_scalar_type(len(numbers))), kind="stable")
-        lines = np.arange(first_line, first_line + len(batch), dtype="I")
-        lines = lines.repeat([len(row.keys) for row in batch])[order]
-        values = np.frombuffer(b"".join(row.packed for row in batch), np.int64)[order]
-        spans = itertools.pairwise([0, *np.bincount(parts).cumsum().tolist()])
-        for (key, kind), (start, end) in zip(numbers, spans, strict=True):
-            if key[:1] != "_":
-                part = self._part(key, kind)
-                part.lines.frombytes(lines[start:end].tobytes())
-                part.values.frombytes(values[start:end].tobytes())
-        for line, row in enumerate(batch, first_line):
-            for key, value in row.huge.items():
-                self._part(key, "O").lines.append(line)
-                self._part(key, "O").values.append(value)
+        parts[kind].lines.extend(lines)
+        parts[kind].values.extend(values)
 
     def lines_with(self, key: str) -> Ints:
         """In no particular order."""
