@@ -111,7 +111,7 @@ def test_a_nan_that_ddp_spread_is_placed_on_the_rank_that_had_it_first(alone):
     report = alone("nan")
     assert "diverged" in report.text("#overview") and "rank 1 on node0" in report.text(".cause")
     chart = report.chart("ranks", "loss")
-    assert "at step 34, on rank 1 on node0" in chart.card.inner_text()
+    assert "at step 34, from rank 1 on node0" in chart.card.inner_text()
     assert chart.line("first not finite") == {34: 1}
     assert "median rank: not finite" in chart.hover(55, 3)
 
