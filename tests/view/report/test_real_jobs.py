@@ -111,7 +111,7 @@ def test_a_nan_that_ddp_spread_is_placed_on_the_rank_that_had_it_first(alone):
     report = alone("nan")
     assert "diverged" in report.text("#overview") and "rank 1 on node0" in report.text(".cause")
     chart = report.chart("ranks", "loss")
-    assert "at step 34, on rank 1 on node0" in chart.card.inner_text()
+    assert "at step 34, from rank 1 on node0" in chart.card.inner_text()
     assert chart.line("first not finite") == {34: 1}
     assert "median rank: not finite" in chart.hover(55, 3)
 
@@ -131,7 +131,7 @@ def test_a_slow_rank_is_blamed_on_the_host_that_it_had_then(alone):
 def test_one_slow_host_of_two_is_named_with_its_coordinates(alone):
     report = alone("host")
     who = "ranks 2-3 on node1 (dp=1)"
-    assert who in report.text("#overview") and "4 ranks (dp=2, tp=2)" in report.page.content()
+    assert who in report.text("#overview") and "4 ranks (mesh dp=2, tp=2)" in report.page.content()
     chart = report.chart("ranks", "time/forward")
     assert who in chart.card.inner_text() and "rank 3 on node1 (dp=1, tp=1)" in chart.hover(12, 3)
     [frame] = chart.layout("shapes")
