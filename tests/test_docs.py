@@ -1,7 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import argparse
-import gc
 import inspect
 import itertools
 import math
@@ -43,11 +42,11 @@ def what_a_script_would_have():
 
 
 def run_every_block(rank):
-    for number, (page, code) in enumerate(blocks("python")):
+    # A mesh can outlive its block, and later blocks would be seen to have its dimensions.
+    meshes_last = sorted(blocks("python"), key=lambda block: "init_device_mesh" in block[1])
+    for number, (page, code) in enumerate(meshes_last):
         with distlog.Logger(f"around/{number}", every=2, name="around", timeout=100) as log:
             exec(compile(code, page, "exec"), what_a_script_would_have() | {"log": log})
-        if "init_device_mesh" in code:
-            gc.collect()  # or later blocks could be seen to have its dimensions
         dist.barrier()
     runs = [distlog.read(path.parent) for path in Path().glob("*/*/run.json")]
     return [alert for found in runs for alert in found.alerts], len(runs)

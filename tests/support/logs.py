@@ -39,7 +39,7 @@ def rows_of(memory):
     return [record for record in memory.records if isinstance(record, distlog.sinks.Row)]
 
 
-# The seam through which tests change the Logger's clocks.
+# The seam through which tests reach inside the Logger.
 
 
 def quicken(tick):
@@ -51,3 +51,7 @@ def quicken(tick):
 def with_row_timeout(log, seconds):
     """Rows wait no longer than this for a late rank, though `close()` still waits `timeout`."""
     log._runtime.adjust(row_timeout=seconds)
+
+
+def has_cut_its_windows(log):
+    return not log._runtime.stage._dispatcher.cutter.has_work

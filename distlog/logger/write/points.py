@@ -5,6 +5,7 @@ at which it was logged, and again if more comes. Plain data and a clock; no thre
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator, Set
 from typing import TypeAlias
 
@@ -85,7 +86,10 @@ class Points:
             if late := roster.give_up_on(dead if now - row.first_seen >= self.timeout else ()):
                 self.newly_late.append((name[0], late))
             roster.newest_count = max(roster.newest_count, row.count)
-            is_settled = is_forced or is_passed or now - row.last_seen >= QUIET
+            # A checkpoint needs it on disk alone, so sinks are spared a share that may yet grow.
+            is_whole = is_passed or (is_forced and not (awaited or inside))
+            is_last_chance = is_crowded or through == math.inf
+            is_settled = is_whole or is_last_chance or now - row.last_seen >= QUIET
             if is_settled:
                 del self._waiting[name]
             if row.parts or is_settled:

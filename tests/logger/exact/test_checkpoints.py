@@ -20,10 +20,10 @@ from distlog.logger.health.deaths import DeathWatch
 from distlog.logger.send import mailbox
 from distlog.logger.send.messages import Answer
 from distlog.logger.state import unpack_state
-from distlog.logger.write import checkpoints
+from distlog.logger.write import checkpoints, points
 from distlog.logger.write.roster import Roster
 from tests.support.fake_device import FakeDevice
-from tests.support.logs import alerts, quiet, rows_of, written
+from tests.support.logs import alerts, has_cut_its_windows, quiet, rows_of, written
 from tests.support.ranks import Job, on_ranks, until
 
 pytestmark = pytest.mark.ranks
@@ -102,12 +102,27 @@ def ahead_by_a_row(rank, root):
         run_to(log, [20, 60][rank], in_step=False)
         if rank == 1:
             log.flush()
-            time.sleep(0.5)
+            until(lambda: has_cut_its_windows(log))
         dist.barrier()
         state = log.state_dict() if rank == 0 else None
         dist.barrier()
         run_to(log, 60, in_step=False)
     return state and totals_of(state)
+
+
+def before_another_validates(rank, root):
+    memory = sinks.Memory()
+    with pytest.MonkeyPatch.context() as patch, quiet(root, every=2, sinks=memory) as log:
+        patch.setattr(points, "QUIET", 100)
+        run_to(log, 2)
+        for turn in range(2):
+            if turn == rank:
+                with log.phase("val"):
+                    log.scalar("loss", 1 + 2 * rank)
+                log.state_dict()
+                found = written(root, "val/loss")
+            dist.barrier()
+    return found, [row.values["val/loss"] for row in rows_of(memory) if "val/loss" in row.values]
 
 
 def ahead_of_its_device(rank, root):
@@ -226,7 +241,7 @@ def on_a_file_store(rank, root):
 
 CASES = [in_a_new_directory, ahead, ahead_by_a_row, behind, uneven, at_every_step, never_answers]
 CASES += [ahead_of_its_device, left_behind, without_a_writer, different_schedules]
-CASES += [writer_after_the_group, on_a_file_store]
+CASES += [writer_after_the_group, on_a_file_store, before_another_validates]
 
 
 def run_cases(rank, root):
@@ -254,6 +269,11 @@ def test_a_rank_that_is_ahead_cuts_its_window_at_the_checkpoint(cases):
 def test_a_rank_that_is_a_whole_row_ahead_still_gives_its_total(cases):
     root, totals, _ = cases["ahead_by_a_row"]
     assert (totals, written(root, "n")) == ({"tokens": 400}, {50: 100, 60: 20})
+
+
+def test_a_checkpoint_gives_sinks_no_share_of_a_validation(cases):
+    _, first, second = cases["before_another_validates"]
+    assert (first, second[0]) == (({2: 1}, [2]), {2: 2})
 
 
 def test_a_rank_whose_device_holds_a_later_step_answers(cases):

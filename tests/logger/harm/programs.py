@@ -17,6 +17,7 @@ import socket
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 from signal import SIGINT, SIGTERM
 from typing import NamedTuple
@@ -150,6 +151,7 @@ def fork_while(is_busy):
 def make_sink(name):
     if name == "mlflow":
         os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+        warnings.filterwarnings("ignore", "The filesystem tracking backend")
         return distlog.sinks.Mlflow(tracking_uri=Path("mlruns").absolute().as_uri())
     if name == "terminal":
         os.environ["TERM"] = "xterm"

@@ -159,7 +159,7 @@ def train_a_pipeline(rank, directory):
                 log.scalar("loss", losses, weight=real)
                 log.scalar("loss", losses, weight=real, by=rows[:, :1], names=list(example.SOURCES))
             else:
-                schedule.step(rows[:, 1:-1])
+                schedule.step(rows[:, 1:-1].contiguous())
             for parameter in part.parameters():
                 dist.all_reduce(parameter.grad, group=mesh["dp"].get_group())
                 parameter.grad /= (batch[:, 2:] != example.PADDING).sum()
