@@ -98,8 +98,9 @@ class Dispatcher:
             return 10 * _HURRIED
         if self.clock.now < 0.5:
             return mailbox.TICK / 7
-        # The writer's own windows cross no store, and other ranks' news wakes it.
-        return mailbox.TICK * (2.5 if self.is_writer else 1.5)
+        # The writer's is the last, since other ranks' news may wake it anyway.
+        late_by = mailbox.TICK / 5 if self.is_writer else 0
+        return mailbox.until_next(mailbox.round_interval(), late_by)
 
     def _round(self, pause: float, *, force: bool = False) -> None:
         self.intake.sleep(pause)

@@ -63,7 +63,7 @@ _LONGEST_HOLD = 0.5  # for one call, while it is the outputs that are behind
 
 
 class EventQueue:
-    """Holds the caller to the dispatcher's pace. Costs are in the units of `Batch.cost`."""
+    """Holds the caller to the dispatcher's pace. Costs are in the units of `Batch.size`."""
 
     def __init__(self) -> None:
         self.limit = _FIRST_LIMIT
@@ -89,7 +89,7 @@ class EventQueue:
         """
         try:
             source.take()
-            self.put(event, cost + event.values.cost)
+            self.put(event, cost + event.values.size + event.values.extra_cost)
         except BaseException:
             if source.batch is not event.values:
                 self.put(event)

@@ -28,7 +28,7 @@ from distlog.run.records import Progress
 
 NO_AMOUNTS: Amounts = (None, None, None)
 _EVERY_THREAD = 0
-_ROW_COST = 20  # of finishing and writing a row, in the units of `Batch.cost`
+_ROW_COST = 20  # of finishing and writing a row, in the units of `Batch.size`
 _LOOK_EVERY = 16  # steps between looks for a newly used accelerator
 _MOST_PHASE_POINTS = 64
 
@@ -262,7 +262,7 @@ class Recorder:
             due = next_due(self._every, previous)
             self._due = math.inf if due is None else due
         is_due = self._due <= count
-        if is_due or self.steps < _LOOK_EVERY or not self.steps % _LOOK_EVERY:
+        if self.steps < _LOOK_EVERY or not self.steps % _LOOK_EVERY:
             clock.look_for_device()
         memory = self._memory() if clock.device and (is_due or not self.steps) else None
         laps = clock.end_step(is_first=count == self._first[0])

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import Generic, Protocol, TypeVar
 
+import msgspec
+
 from distlog.job.checks import check_key
 from distlog.job.eager import eager
 from distlog.job.recompute import is_recomputing
@@ -38,16 +40,13 @@ class _Names(dict[str, str]):
 TIMER_NAMES = _Names()
 
 
-class TimedBlock:
+class TimedBlock(msgspec.Struct, eq=False, gc=False):
     """Each function that it calls costs a step dearly, since training has emptied the caches."""
 
-    __slots__ = ("_host", "_name", "_runtime", "_start")
-
-    def __init__(self, runtime: Recording, name: str, host: bool) -> None:
-        self._runtime = runtime
-        self._name = name
-        self._host = host
-        self._start: Moment | None = None
+    _runtime: Recording
+    _name: str
+    _host: bool
+    _start: Moment | None = None
 
     @eager
     def __enter__(self) -> None:

@@ -11,15 +11,17 @@ which others ring to have it look at once.
 """
 
 import struct
+import time
 from typing import Annotated, TypeAlias
 
 import msgspec
 
 from distlog.logger.send.partial import Count, Totals
 
-# A window waits up to 1.5 ticks for its dispatcher and one for the writer's poll, so it is on disk
-# within a second. Waking a thread costs more than its work does, so ticks are no shorter.
-TICK = 0.35
+# Waking a thread costs more than its work does, so dispatchers wake only every few ticks of the wall
+# clock, and the writer polls just after each tick. So a window is on disk within a second, or a
+# tick later where hosts' clocks differ. And ranks pause together, which holds a job up only once.
+TICK = 0.32
 # At the start, ranks and the writer look for each other more often, for this long.
 MEETING = 2.0
 FRAME_BYTES = 2**16
@@ -127,6 +129,11 @@ def poll_interval(ranks: int) -> float:
     return max(TICK, ranks / 4000)
 
 
+def round_interval() -> float:
+    """Between a dispatcher's rounds, when nothing wakes it."""
+    return 3 * TICK
+
+
 def heartbeat_interval(ranks: int) -> float:
     return max(1.0, ranks / 1000)
 
@@ -138,7 +145,12 @@ def bell_interval(ranks: int) -> float:
 
 def lag(ranks: int) -> float:
     """The longest that news from a live rank takes to arrive: a dispatcher's round, then a poll."""
-    return heartbeat_interval(ranks) + 2.5 * poll_interval(ranks)
+    return heartbeat_interval(ranks) + round_interval() + poll_interval(ranks)
+
+
+def until_next(period: float, late_by: float = 0) -> float:
+    """Seconds until the wall clock is `late_by` past a multiple of `period`, and not too few."""
+    return period + TICK / 4 - (time.time() - late_by + TICK / 4) % period
 
 
 def hurried(interval: float) -> float:

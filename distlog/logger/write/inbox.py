@@ -132,27 +132,30 @@ class Inbox:
             self._say_goodbye(store, self._leave_by)
             return None
         self._speak(store)
-        began, states, has_news = self._clock.now, dict[int, int](), False
+        began, states, with_news = self._clock.now, dict[int, int](), 0
         for start in range(0, len(self._senders), _BATCH):
             if self._bytes_in - self._bytes_out > _MOST_UNREAD:
                 break
             delivery = self._read_boxes(store, self._senders[start : start + _BATCH])
             states |= {r: b.state for r, b in delivery.boxes.items() if b.state != mailbox.CURRENT}
-            has_news |= bool(delivery.messages)
+            with_news += len(delivery.messages[0]) if delivery.messages else 0
         else:
             self.polled = began
         if mailbox.CLOSED in states.values():
             self._senders = [s for s in self._senders if states.get(s.rank) != mailbox.CLOSED]
-        if has_news or states:
+        if with_news or states:
             self._on_news()
-        if mailbox.BEHIND in states.values() or (has_news and self._posted.requests):
+        if mailbox.BEHIND in states.values() or (with_news and self._posted.requests):
             self._hurry_until = began + 2 * self.interval
         if self._posted.requests and began < self._hurry_until:
             return mailbox.hurried(self.interval)
         if self.is_hurried or began < self._hurry_until:
             return 5 * mailbox.hurried(self.interval)
-        is_meeting = began < mailbox.MEETING and not all(s.nonce for s in self._senders)
-        return self.interval / 7 if is_meeting else self.interval
+        if began < mailbox.MEETING and not all(s.nonce for s in self._senders):
+            return self.interval / 7
+        # Once all ranks have sent their news, none has more before its next round.
+        period = mailbox.round_interval() if with_news == len(self._senders) else 0
+        return mailbox.until_next(max(period, self.interval), late_by=mailbox.TICK / 8)
 
     def _speak(self, store: Store) -> None:
         """Post the notice and the replies, and ring the ranks that must see them."""

@@ -33,6 +33,7 @@ from distlog.primitives.stats.tables import (
 CAPACITY = 4096  # the size by which a batch may grow before it is folded
 LIMITS = {"keys": MAX_KEYS, "names": MAX_NAMES, "distributions": 1_000}
 
+_COST_OF_A_DISTRIBUTION = 40
 _Tensor = torch.Tensor
 _NUMBERS = {int, float, bool}
 _HOST_ROW = Form("row")
@@ -64,22 +65,17 @@ class Accumulator:
         self._used: dict[str, int] = {}  # of each limit
         self._first_past: dict[str, str] = {}  # for each limit, the first key that it left out
         self._readback = Readback()
-        self._batch = Batch([_folded(table, is_named=False) for table in tables])
+        self.batch = Batch([_folded(table, is_named=False) for table in tables])
         self._fold_at = CAPACITY  # the batch's size
 
     @property
-    def batch(self) -> Batch:
-        """What `take` will give."""
-        return self._batch
-
-    @property
     def is_empty(self) -> bool:
-        return not self._batch.entries
+        return not self.batch.entries
 
     @property
     def needs_fence(self) -> bool:
         """Whether `take` would call the device."""
-        return bool(self._batch.unfenced)
+        return bool(self.batch.unfenced)
 
     def add(
         self, key: str, value: Any, weight: Any, op: str, by: Any = None, names: Any = None
@@ -132,11 +128,11 @@ class Accumulator:
 
     def take(self) -> Batch:
         """All that was recorded since the last take. Never waits. Only the fence calls a device."""
-        batch = self._batch
+        batch = self.batch
         if batch.unfenced:
             batch.put_fence()
         self._fold_at = CAPACITY
-        self._batch = Batch()
+        self.batch = Batch()
         self._readback.channels = _NO_CHANNELS
         return batch
 
@@ -149,25 +145,25 @@ class Accumulator:
 
     def absorb(self, batch: Batch) -> None:
         """Also count what another accumulator's `take` gave."""
-        own = self._batch
+        own = self.batch
         own.put_fence()
         entries = batch.delivered() if batch.unfenced else batch.entries
         fences = () if batch.unfenced else batch.fences
-        self._batch = Batch(
+        self.batch = Batch(
             own.entries + entries,
             own.size + batch.size,
-            own.distributions + batch.distributions,
+            own.extra_cost + batch.extra_cost,
             own.fences + tuple((len(own.entries) + end, fence) for end, fence in fences),
         )
-        if self._batch.size >= self._fold_at:
+        if self.batch.size >= self._fold_at:
             self._fold()
 
     def tables(self) -> list[StateTable]:
         """All since the last take, merged. Waits for the device, and forgets nothing."""
         if self._has_meta:
             raise RuntimeError("a value was on the meta device, so it has no data to compute with")
-        self._batch.put_fence()
-        for _, fence in reversed(self._batch.fences):
+        self.batch.put_fence()
+        for _, fence in reversed(self.batch.fences):
             wait_for(fence)
         return self._fold()
 
@@ -197,7 +193,7 @@ class Accumulator:
             if self._claim([signature]):  # past a limit, some of its keys may still fit
                 return False
             lane = self._lanes[signature]
-        batch = self._batch
+        batch = self.batch
         if stream:
             row = self._readback.copy(row, stream)
             batch.unfenced |= self._readback.channels
@@ -242,7 +238,7 @@ class Accumulator:
                 return self._commit_new(op, snapshots)
             entries.append((lane, snapshot.values, snapshot.weights))
             size += 1 + snapshot.size // 64
-        self._batch.distributions += op == DISTRIBUTION
+        self.batch.extra_cost += _COST_OF_A_DISTRIBUTION * (op == DISTRIBUTION)
         return self._append(entries, size)
 
     def _commit_new(self, op: str, snapshots: list[Snapshot]) -> None:
@@ -263,7 +259,7 @@ class Accumulator:
             self._commit(op, kept)
 
     def _append(self, entries: list[Entry], size: int) -> None:
-        batch = self._batch
+        batch = self.batch
         if self._readback.channels:
             batch.unfenced |= self._readback.channels
         batch.entries += entries
@@ -300,7 +296,7 @@ class Accumulator:
 
     def _fold(self) -> list[StateTable]:
         """Replace the entries that have arrived by tables, which keeps memory bounded."""
-        batch = self._batch
+        batch = self.batch
         self._fold_at = batch.size + CAPACITY  # a signal handler may record meanwhile
         batch.put_fence()
         count = batch.arrived()
@@ -316,11 +312,12 @@ class Accumulator:
             ]
         size = len(batch.entries) - count + sum(1 + len(table.keys) // 16 for table in tables)
         fences = [(end - count + len(entries), fence) for end, fence in batch.fences if end > count]
-        distributions = len({k for lane in lanes if lane.op == DISTRIBUTION for k in lane.keys})
-        if self._batch is batch:
+        distributions = {key for lane in lanes if lane.op == DISTRIBUTION for key in lane.keys}
+        extra_cost = _COST_OF_A_DISTRIBUTION * len(distributions)
+        if self.batch is batch:
             # In place, to keep what such a handler added, and in one statement, for interrupts.
             batch.entries[:count], batch.fences = entries, tuple(fences)
-            batch.size, batch.distributions, self._fold_at = size, distributions, size + CAPACITY
+            batch.size, batch.extra_cost, self._fold_at = size, extra_cost, size + CAPACITY
             self._readback.channels = _NO_CHANNELS
         return tables
 

@@ -21,7 +21,6 @@ from distlog.primitives.stats.tables import (
 )
 
 MOST_RAW = 1024  # up to this many samples, copying them is cheaper than a kind's `shrink`
-_COST_OF_A_DISTRIBUTION = 40
 
 
 class Form(msgspec.Struct, frozen=True, cache_hash=True):
@@ -66,15 +65,10 @@ class Batch(msgspec.Struct, eq=False):
 
     entries: list[Entry] = []  # msgspec makes a new list for each batch
     size: int = 0  # one for each call, and one more for every 64 numbers
-    distributions: int = 0  # calls
+    extra_cost: int = 0  # of folding and writing its distributions, in the units of `size`
     # Fences, each with the number of entries that it is behind.
     fences: tuple[tuple[int, Fence], ...] = ()
     unfenced: frozenset[Channel] = frozenset()  # with copies that no fence is behind
-
-    @property
-    def cost(self) -> int:
-        """In proportion to the work of folding it and writing the result."""
-        return self.size + _COST_OF_A_DISTRIBUTION * self.distributions
 
     def put_fence(self) -> None:
         if self.unfenced:
