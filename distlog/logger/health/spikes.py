@@ -10,7 +10,6 @@ the run has shown before. It must also go well past where the loss has lately be
 (False, 20.0, 2)
 """
 
-import heapq
 import math
 import statistics
 from collections import deque
@@ -95,7 +94,7 @@ class _Stretch:
         self.lowest = min(self.lowest, block.mean)
         self.highest = max(self.highest, block.mean)
         self.jitter += block.jitter * block.steps
-        self.rises = heapq.nlargest(2, [*self.rises, block.rise])
+        self.rises = sorted([*self.rises, block.rise])[-2:]
 
 
 class _Past:
@@ -125,8 +124,8 @@ class _Past:
         # The first stretch's jitter is mostly the early decay.
         self._jitter = _jitter([one for one in stretches if one.start] or stretches)
         # The largest is left out, so that one bump does not hide the spike that follows it.
-        rises = heapq.nlargest(2, (rise for one in stretches for rise in one.rises))
-        self._step_rise = max(rises[-1], 0.0)
+        rises = sorted([rise for one in stretches for rise in one.rises])[-2:]
+        self._step_rise = max(rises[0], 0.0)
         self._smallest_scale = max(self._smallest_scale, _NEGLIGIBLE * abs(block.mean))
 
     def step_limit(self, level: float) -> float:

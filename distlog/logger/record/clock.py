@@ -29,13 +29,13 @@ class Laps(msgspec.Struct, gc=False):
 
     def add(self, name: str, start: Moment, end: Moment, calls: int = 1) -> None:
         if isinstance(start, float) and isinstance(end, float):
-            add_lap(self.read, name, end - start, calls)
+            _add_lap(self.read, name, end - start, calls)
         elif (span := Span(_as_mark(start), _as_mark(end))).on_device:
             self.unread.append((name, span, calls))
             if not len(self.unread) % _MOST_UNREAD:
                 self.collect()
         else:
-            add_lap(self.read, name, span.seconds(), calls)
+            _add_lap(self.read, name, span.seconds(), calls)
 
     def collect(self) -> bool:
         """Read the spans that the device has finished, and say whether that was all of them."""
@@ -43,14 +43,14 @@ class Laps(msgspec.Struct, gc=False):
         for name, span, calls in self.unread:
             if not span.is_over():
                 break
-            add_lap(read, name, span.seconds(), calls)
+            _add_lap(read, name, span.seconds(), calls)
             done += 1
         # One statement, so that no interrupt can leave a span in both.
         self.read, self.unread = read, self.unread[done:]
         return not self.unread
 
 
-def add_lap(read: dict[str, tuple[float, int]], name: str, seconds: float, calls: int) -> None:
+def _add_lap(read: dict[str, tuple[float, int]], name: str, seconds: float, calls: int) -> None:
     lap = seconds, calls
     if (before := read.setdefault(name, lap)) is not lap:  # a timer may add a name at any moment
         read[name] = before[0] + seconds, before[1] + calls

@@ -40,6 +40,7 @@ _WAIT_FOR_TIMES = 0.15
 _MOST_APART = 4096  # the cost of open steps past which the older half is folded
 _MOST_WITHOUT_SCHEDULE = 10_000  # events
 _MOST_TOTALS, _MOST_COMING, _MOST_FLUSHES = 10_000, 16, 4
+_WITH_VALUES = Step, Point, Tail
 
 
 class Receiver(Protocol):
@@ -168,13 +169,11 @@ class Cutter:
         self._send_tail(self._tail, is_last=True)
 
     def _is_ready(self, event: Event, schedule: Every) -> bool:
-        if isinstance(event, Step | Point | Tail) and not event.values.has_arrived():
+        if isinstance(event, _WITH_VALUES) and not event.values.has_arrived():
             return False
         if isinstance(event, Step):
-            if not self._is_due(schedule, event):
-                return True
             is_whole = not event.laps.unread and self._gauges.is_ready()
-            if is_whole or self._requests:
+            if is_whole or self._requests or not self._is_due(schedule, event):
                 return True
             if all(isinstance(other, Step) for other, _ in self._waiting):
                 return False
@@ -222,11 +221,7 @@ class Cutter:
             amounts, entries = summary.with_tensor_amounts(amounts, entries)
         if self._tail:
             entries, self._tail = self._tail + entries, []
-        totals = self._totals[-1][1]
-        if amounts != NO_AMOUNTS:
-            samples, tokens, flops = map(_added, totals, amounts)
-            totals = samples, tokens, flops
-        self._totals.append((step.count, totals))
+        self._totals.append((step.count, _added(self._totals[-1][1], amounts)))
         self._count, self._has_stepped = step.count, True
         self._memory = step.memory or self._memory
         window = self._open
@@ -420,5 +415,10 @@ class Cutter:
             self._receiver.send_partial(heading, Partial(frozenset([self._rank]), [], [report]))
 
 
-def _added(total: float | None, amount: float | None) -> float | None:
-    return total if amount is None else (total or 0) + amount
+def _added(totals: Amounts, amounts: Amounts) -> Amounts:
+    (samples, tokens, flops), (more_samples, more_tokens, more_flops) = totals, amounts
+    return (
+        samples if more_samples is None else (samples or 0) + more_samples,
+        tokens if more_tokens is None else (tokens or 0) + more_tokens,
+        flops if more_flops is None else (flops or 0) + more_flops,
+    )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from distlog.logger.record.clock import DATA_WAIT, PAUSED, STEP, TOTAL, Laps, add_lap
+from distlog.logger.record.clock import DATA_WAIT, PAUSED, STEP, TOTAL, Laps
 from distlog.logger.record.events import Amounts
 from distlog.logger.send.partial import AMOUNT_KEYS, Partial, Report, Watched, is_higher
 from distlog.primitives.stats import tables
@@ -97,18 +97,17 @@ def add_times(report: Report, steps: Sequence[ArrivedStep]) -> None:
 
 
 def add_laps(report: Report, several: Sequence[Laps], *, of_a_phase: bool = False) -> None:
-    timers: dict[str, tuple[float, int]] = {}
-    for laps in several:
-        for name, (seconds, calls) in list(laps.read.items()):
-            add_lap(timers, name, seconds, calls)
-    report.paused = timers.pop(PAUSED, (0.0, 0))[0]
-    whole = timers.pop(STEP, None) or timers.pop(TOTAL, (0.0, 0))
-    report.seconds = max(whole[0] - report.paused, 0.0)
+    read = [lap for laps in several for lap in list(laps.read.items())]
+    timers: dict[str, float] = {}
+    for name, (seconds, _) in read:
+        timers[name] = timers.get(name, 0.0) + seconds
+    report.paused = timers.pop(PAUSED, 0.0)
+    report.seconds = max(timers.pop(TOTAL if of_a_phase else STEP, 0.0) - report.paused, 0.0)
     # The order of the step is how a straggler is told from the ranks that wait for it.
-    in_order = {DATA_WAIT: timers[DATA_WAIT], **timers} if DATA_WAIT in timers else timers
-    report.timers = {name: seconds for name, (seconds, _) in in_order.items()}
-    if of_a_phase:
-        report.calls = {name: calls for name, (_, calls) in timers.items()}
+    report.timers = {DATA_WAIT: timers[DATA_WAIT], **timers} if DATA_WAIT in timers else timers
+    for name, (_, calls) in read if of_a_phase else ():
+        if name in timers:
+            report.calls[name] = report.calls.get(name, 0) + calls
 
 
 def with_tensor_amounts(amounts: Amounts, entries: list[Entry]) -> tuple[Amounts, list[Entry]]:

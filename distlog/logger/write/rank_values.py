@@ -75,7 +75,10 @@ class RankValueLog:
         """The lines to write at once."""
         if by_rank and not self._merges:
             ranks = sorted({rank for own in by_rank.values() for rank in own.ranks})
-            columns = {key: [*map(own.as_dict().get, ranks)] for key, own in by_rank.items()}
+            columns = {
+                key: own.values if own.ranks == ranks else [*map(own.as_dict().get, ranks)]
+                for key, own in by_rank.items()
+            }
             return [RankValues(name.step, name.phase or None, 1, ranks, columns)]
         if by_rank and is_first:
             with np.errstate(all="ignore"):

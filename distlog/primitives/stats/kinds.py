@@ -154,13 +154,12 @@ KINDS: dict[str, Op] = {
 
 def add_up(numbers: Sequence[float]) -> float:
     """The sum: exact for integers, and for floats rounded once, so their order cannot matter."""
-    rough = sum(numbers)
-    if len(numbers) < 3 or type(rough) is int or not math.isfinite(rough):
-        return rough
+    if len(numbers) < 3 or (type(numbers[0]) is not float and type(sum(numbers)) is int):
+        return sum(numbers)
     try:
         return math.fsum(numbers)
-    except OverflowError:
-        return rough
+    except (OverflowError, ValueError):  # the latter is for infinities of both signs
+        return sum(numbers)
 
 
 def restored(shrunk: Shrunk) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,7 +32,7 @@ class RankValues(NamedTuple):
     phase: str | None
     windows: int
     ranks: list[int]
-    columns: dict[str, list[float | None]]
+    columns: Mapping[str, Sequence[float | None]]
 
 
 class Facts(NamedTuple):
