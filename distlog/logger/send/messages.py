@@ -1,6 +1,7 @@
 """The messages that ranks send to the writer. They are data, and nothing in them is executed."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import msgspec
@@ -67,6 +68,7 @@ class _EventLine(msgspec.Struct, array_like=True, tag=True):
 Item: TypeAlias = (
     Hello | Start | Ask | Answer | Whereabouts | Fingerprints | Files | Config | codec.Event
 )
+Arrival: TypeAlias = tuple[Heading, Partial] | tuple[int, Item | Exception]  # the int is a rank
 _decode = msgspec.msgpack.Decoder(
     Parcel | Hello | Start | Ask | Answer | Whereabouts | Fingerprints | _MediaFiles | _EventLine
 ).decode
@@ -101,13 +103,40 @@ def unpack(message: bytes) -> Item | Parcel:
     return item
 
 
+def unpack_many(by_rank: Mapping[int, bytes], keeps_ranks_apart: bool) -> list[Arrival]:
+    """One message from each rank. Parcels with one heading and layout become one partial result."""
+    found: list[Arrival] = []
+    alike: dict[tuple[Heading, bytes], dict[int, Parcel]] = defaultdict(dict)
+    for rank, message in by_rank.items():
+        try:
+            item = unpack(message)
+        except MALFORMED as error:
+            found.append((rank, error))
+            continue
+        if isinstance(item, Parcel):
+            alike[item.heading, item.layout][rank] = item
+        else:
+            found.append((rank, item))
+    groups = [(heading, parcels) for (heading, _), parcels in alike.items()]
+    for heading, parcels in groups:
+        try:
+            found.append((heading, unpack_parcels(parcels, keeps_ranks_apart)))
+        except MALFORMED as error:
+            if len(parcels) == 1:
+                found.append((min(parcels), error))
+            else:  # one by one, to find whose it is
+                groups += [(heading, {rank: parcel}) for rank, parcel in parcels.items()]
+    return found
+
+
 def unpack_parcels(
-    ranks: list[int], parcels: Sequence[Parcel], *, keeps_ranks_apart: bool = False
+    by_rank: Mapping[int, Parcel], keeps_ranks_apart: bool = False
 ) -> Partial:
     """One parcel from each rank, all with one heading and layout. Raises one of `MALFORMED`."""
+    ranks, parcels = list(by_rank), list(by_rank.values())
     shared = tables.unpack(parcels[0].layout, ranks, [parcel.numbers for parcel in parcels])
     reports = []
-    for rank, parcel in zip(ranks, parcels, strict=True):
+    for rank, parcel in by_rank.items():
         if parcel.report is not None:
             parcel.report.rank = rank
             reports.append(parcel.report)

@@ -203,7 +203,7 @@ class Sender:
         self._warn()
         item = messages.unpack(message)
         if isinstance(item, Parcel):
-            partial = messages.unpack_parcels([self._intake.rank], [item])
+            partial = messages.unpack_parcels({self._intake.rank: item})
             self._intake.say("debug", undelivered(item.heading, partial))
         elif isinstance(item, Text | Table | Histogram):  # messages and alerts are in the log
             self._intake.count_dropped()

@@ -12,7 +12,8 @@ import msgspec
 from distlog.job.store import Store
 from distlog.logger.send import mailbox, messages
 from distlog.logger.send.link import Connections, Link, RunningClock, ring
-from distlog.logger.send.mailbox import Box, Notice, Reply, Welcome
+from distlog.logger.send.mailbox import Box, Notice, Position, Reply, Welcome
+from distlog.logger.send.messages import Arrival
 
 _BATCH = 256  # boxes per store call, which is also how long this thread keeps the GIL
 _MOST_UNREAD = 16 * 2**20
@@ -26,9 +27,10 @@ class Delivery(NamedTuple):
     full collections, which stop training for 0.1 s each.
     """
 
-    messages: list[dict[int, bytes]]  # each rank's first, then each rank's second, ...
-    boxes: dict[int, Box]
-    malformed: list[int]
+    items: list[Arrival]  # each rank's are in its order
+    positions: dict[int, Position]
+    states: dict[int, int]  # of the boxes that are not CURRENT
+    senders: int  # how many ranks the items are from
     size: int
 
 
@@ -85,6 +87,7 @@ class Inbox:
     ) -> None:
         """The first of `ranks` is the writer's own."""
         self.is_hurried = False
+        self.keeps_ranks_apart = False  # as in `Partial`
         self.polled = -math.inf  # when the latest complete reading of the boxes began
         self.interval = mailbox.poll_interval(len(ranks))
         self.link = Link(ranks[0], len(ranks), connections, self._exchange, clock)
@@ -137,8 +140,8 @@ class Inbox:
             if self._bytes_in - self._bytes_out > _MOST_UNREAD:
                 break
             delivery = self._read_boxes(store, self._senders[start : start + _BATCH])
-            states |= {r: b.state for r, b in delivery.boxes.items() if b.state != mailbox.CURRENT}
-            with_news += len(delivery.messages[0]) if delivery.messages else 0
+            states |= delivery.states
+            with_news += delivery.senders
         else:
             self.polled = began
         if mailbox.CLOSED in states.values():
@@ -185,8 +188,9 @@ class Inbox:
             sender.serial = b""
 
     def _read_boxes(self, store: Store, senders: list[_Reception]) -> Delivery:
-        rounds: dict[int, dict[int, bytes]] = defaultdict(dict)
-        boxes, malformed, to_confirm, newcomers, size = {}, [], [], [], 0
+        rounds: dict[int, dict[int, bytes]] = defaultdict(dict)  # ranks' first messages, and so on
+        items: list[Arrival] = []
+        positions, states, to_confirm, newcomers, size = {}, {}, [], [], 0
         for sender, data in zip(
             senders, store.multi_get([s.keys[0] for s in senders]), strict=True
         ):
@@ -194,20 +198,26 @@ class Inbox:
                 continue
             sender.serial, size = serial, size + len(data)
             try:
-                box = boxes[sender.rank] = mailbox.unpack_box(data)
+                box = mailbox.unpack_box(data)
             except messages.MALFORMED:
-                malformed.append(sender.rank)
+                items.append((sender.rank, ValueError("it is not a distlog message")))
                 continue
+            if box.state != mailbox.BEHIND:
+                positions[sender.rank] = box.position
+            if box.state != mailbox.CURRENT:
+                states[sender.rank] = box.state
             if box.nonce != sender.nonce and box.state != mailbox.CLOSED:
                 newcomers.append(sender.rank)
             if box.frames or box.state == mailbox.CLOSED or box.nonce != sender.nonce:
                 to_confirm.append((sender, box.state == mailbox.CLOSED))
                 for place, message in enumerate(sender.read(box)):
                     rounds[place][sender.rank] = message
-        delivery = Delivery(list(rounds.values()), boxes, malformed, size)
+        for some in rounds.values():  # here, while they are in the processor's cache
+            items += messages.unpack_many(some, self.keeps_ranks_apart)
+        delivery = Delivery(items, positions, states, len(rounds[0]), size)
         with self._lock:
             if self._leave_by is not None or not size:
-                return Delivery([], {}, [], 0)
+                return Delivery([], {}, {}, 0, 0)
             self._bytes_in += size
             self._deliveries.append(delivery)
         for sender, _ in to_confirm:

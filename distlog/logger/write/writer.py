@@ -16,9 +16,9 @@ from distlog.logger.health.fingerprints import Fingerprints
 from distlog.logger.health.job_watch import JobWatch
 from distlog.logger.health.stalls import Whereabouts
 from distlog.logger.record.intake import Intake
-from distlog.logger.send import mailbox, messages
+from distlog.logger.send import mailbox
 from distlog.logger.send.mailbox import Notice, Position, Reply
-from distlog.logger.send.messages import Answer, Ask, Hello, Item, Parcel
+from distlog.logger.send.messages import Answer, Ask, Hello, Item
 from distlog.logger.send.partial import Heading, Kind, Partial, Start, Totals
 from distlog.logger.send.sender import undelivered
 from distlog.logger.write.attempt import OwnAttempt
@@ -85,6 +85,7 @@ class Writer:
         self._next_corrections = 0.0
         self._yielded_at = 0.0
         if inbox:
+            inbox.keeps_ranks_apart = copies.keeps_ranks_apart
             inbox.link.start()
 
     @property
@@ -157,45 +158,21 @@ class Writer:
             self._let_training_run()
 
     def _take(self, delivery: Delivery) -> None:
-        for rank in delivery.malformed:
-            self.watch.malformed(rank, ValueError("it is not a distlog message"))
-        for some in delivery.messages:
-            alike: dict[tuple[Heading, bytes], dict[int, Parcel]] = {}
-            for rank, message in some.items():
-                try:
-                    item = messages.unpack(message)
-                except messages.MALFORMED as error:
-                    self.watch.malformed(rank, error)
-                    continue
-                if isinstance(item, Parcel):
-                    alike.setdefault((item.heading, item.layout), {})[rank] = item
-                else:
-                    self.send(item, rank)
-            for (heading, _), parcels in alike.items():
-                self._take_parcels(heading, parcels)
+        for source, item in delivery.items:
+            if isinstance(source, Heading):
+                self.send_partial(source, item)
+            elif isinstance(item, Exception):
+                self.watch.malformed(source, item)
+            else:
+                self.send(item, source)
         roster, now = self._roster, self._now
-        for rank, box in delivery.boxes.items():
-            if box.state == mailbox.BEHIND:
-                roster.heard[rank] = now
-                continue
-            roster.report(rank, box.position, now)
-            if box.state == mailbox.CLOSED:
+        for rank, position in delivery.positions.items():
+            roster.report(rank, position, now)
+        for rank, state in delivery.states.items():
+            if state == mailbox.CLOSED:
                 roster.leave(rank)
-
-    def _take_parcels(self, heading: Heading, parcels: dict[int, Parcel]) -> None:
-        try:
-            partial = messages.unpack_parcels(
-                list(parcels),
-                list(parcels.values()),
-                keeps_ranks_apart=self._copies.keeps_ranks_apart,
-            )
-        except messages.MALFORMED as error:
-            if len(parcels) == 1:
-                return self.watch.malformed(min(parcels), error)
-            for rank, parcel in parcels.items():  # to find whose it is
-                self._take_parcels(heading, {rank: parcel})
-            return None
-        return self.send_partial(heading, partial)
+            else:
+                roster.heard[rank] = now
 
     # Each round
 

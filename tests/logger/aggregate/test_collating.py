@@ -19,7 +19,7 @@ from distlog.primitives.stats.accumulator import Accumulator
 def through_the_store(rank, tables, report=None, lone=None):
     own = Partial(frozenset([rank]), tables, [report] if report else [], lone or {})
     parcel = messages.unpack(messages.pack_partial(Heading(1), own))
-    return messages.unpack_parcels([rank], [parcel])
+    return messages.unpack_parcels({rank: parcel})
 
 
 def finished(partial, missing=frozenset()):

@@ -44,7 +44,7 @@ def window():
 
 def read_window(message):
     parcel = messages.unpack(message)
-    return parcel.heading, messages.unpack_parcels([0], [parcel])
+    return parcel.heading, messages.unpack_parcels({0: parcel})
 
 
 def finished(heading, partial):
