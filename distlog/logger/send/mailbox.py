@@ -18,8 +18,8 @@ import msgspec
 
 from distlog.logger.send.partial import Count, Totals
 
-# Waking a thread costs more than its work does, so dispatchers wake only every few ticks of the wall
-# clock, and the writer polls just after each tick. So a window is on disk within a second, or a
+# Waking a thread costs more than its work does, so dispatchers wake only at every third tick of the
+# wall clock, and the writer polls just after a tick. So a window is on disk within a second, or a
 # tick later where hosts' clocks differ. And ranks pause together, which holds a job up only once.
 TICK = 0.32
 # At the start, ranks and the writer look for each other more often, for this long.

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import TypeAlias, final
 
 import msgspec
 
@@ -57,10 +57,12 @@ class Parcel(msgspec.Struct, array_like=True, tag=True, gc=False):
     lone: dict[str, tuple[int, bool]]
 
 
+@final
 class _MediaFiles(msgspec.Struct, array_like=True, tag=True):
     files: Files
 
 
+@final
 class _EventLine(msgspec.Struct, array_like=True, tag=True):
     line: bytes  # as in events.jsonl, since a user's text need not be valid UTF-8
 
@@ -93,9 +95,9 @@ def pack_partial(heading: Heading, partial: Partial) -> bytes:
 def unpack(message: bytes) -> Item | Parcel:
     """Raises one of `MALFORMED` for anything that could not have been packed."""
     item: Item | Parcel | _MediaFiles | _EventLine = _decode(message)
-    if isinstance(item, _EventLine):
+    if type(item) is _EventLine:
         return codec.parse_event(codec.parse_line(item.line))
-    if isinstance(item, _MediaFiles):
+    if type(item) is _MediaFiles:
         kind, files, _ = item.files.encoded
         if kind not in codec.MEDIA_KINDS or not files or not _SUFFIXES.issuperset(files):
             raise ValueError("an unknown type of file")
@@ -129,9 +131,7 @@ def unpack_many(by_rank: Mapping[int, bytes], keeps_ranks_apart: bool) -> list[A
     return found
 
 
-def unpack_parcels(
-    by_rank: Mapping[int, Parcel], keeps_ranks_apart: bool = False
-) -> Partial:
+def unpack_parcels(by_rank: Mapping[int, Parcel], keeps_ranks_apart: bool = False) -> Partial:
     """One parcel from each rank, all with one heading and layout. Raises one of `MALFORMED`."""
     ranks, parcels = list(by_rank), list(by_rank.values())
     shared = tables.unpack(parcels[0].layout, ranks, [parcel.numbers for parcel in parcels])
@@ -143,6 +143,5 @@ def unpack_parcels(
     lone = parcels[0].lone
     for other in [parcel.lone for parcel in parcels if parcel.lone != lone]:
         lone = {key: place for key, place in lone.items() if other.get(key, ())[:1] == place[:1]}
-    return Partial(
-        frozenset(ranks), shared if keeps_ranks_apart else tables.merge(shared), reports, lone
-    )
+    merged = shared if keeps_ranks_apart else tables.merge(shared)
+    return Partial(frozenset(ranks), merged, reports, lone)

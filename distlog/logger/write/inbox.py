@@ -15,7 +15,7 @@ from distlog.logger.send.link import Connections, Link, RunningClock, ring
 from distlog.logger.send.mailbox import Box, Notice, Position, Reply, Welcome
 from distlog.logger.send.messages import Arrival
 
-_BATCH = 256  # boxes per store call, which is also how long this thread keeps the GIL
+_BATCH = 128  # boxes per store call, which is also how long this thread keeps the GIL
 _MOST_UNREAD = 16 * 2**20
 _WAIT_FOR_OPEN = 0.2  # seconds
 
@@ -156,9 +156,11 @@ class Inbox:
             return 5 * mailbox.hurried(self.interval)
         if began < mailbox.MEETING and not all(s.nonce for s in self._senders):
             return self.interval / 7
+        if self.interval > mailbox.TICK:  # a large job's boxes take more than a moment to fill
+            return self.interval
         # Once all ranks have sent their news, none has more before its next round.
-        period = mailbox.round_interval() if with_news == len(self._senders) else 0
-        return mailbox.until_next(max(period, self.interval), late_by=mailbox.TICK / 8)
+        period = mailbox.round_interval() if with_news == len(self._senders) else mailbox.TICK
+        return mailbox.until_next(period, late_by=mailbox.TICK / 8)
 
     def _speak(self, store: Store) -> None:
         """Post the notice and the replies, and ring the ranks that must see them."""
@@ -202,16 +204,18 @@ class Inbox:
             except messages.MALFORMED:
                 items.append((sender.rank, ValueError("it is not a distlog message")))
                 continue
-            if box.state != mailbox.BEHIND:
-                positions[sender.rank] = box.position
-            if box.state != mailbox.CURRENT:
-                states[sender.rank] = box.state
-            if box.nonce != sender.nonce and box.state != mailbox.CLOSED:
-                newcomers.append(sender.rank)
-            if box.frames or box.state == mailbox.CLOSED or box.nonce != sender.nonce:
-                to_confirm.append((sender, box.state == mailbox.CLOSED))
+            rank, state = sender.rank, box.state
+            is_new, is_closed = box.nonce != sender.nonce, state == mailbox.CLOSED
+            if state != mailbox.BEHIND:
+                positions[rank] = box.position
+            if state != mailbox.CURRENT:
+                states[rank] = state
+            if is_new and not is_closed:
+                newcomers.append(rank)
+            if box.frames or is_closed or is_new:
+                to_confirm.append((sender, is_closed))
                 for place, message in enumerate(sender.read(box)):
-                    rounds[place][sender.rank] = message
+                    rounds[place][rank] = message
         for some in rounds.values():  # here, while they are in the processor's cache
             items += messages.unpack_many(some, self.keeps_ranks_apart)
         delivery = Delivery(items, positions, states, len(rounds[0]), size)

@@ -158,13 +158,14 @@ class Writer:
             self._let_training_run()
 
     def _take(self, delivery: Delivery) -> None:
-        for source, item in delivery.items:
-            if isinstance(source, Heading):
-                self.send_partial(source, item)
-            elif isinstance(item, Exception):
-                self.watch.malformed(source, item)
-            else:
-                self.send(item, source)
+        for arrival in delivery.items:
+            match arrival:
+                case Heading() as heading, Partial() as partial:
+                    self.send_partial(heading, partial)
+                case int(rank), Exception() as error:
+                    self.watch.malformed(rank, error)
+                case int(rank), item:
+                    self.send(item, rank)
         roster, now = self._roster, self._now
         for rank, position in delivery.positions.items():
             roster.report(rank, position, now)
