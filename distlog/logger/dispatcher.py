@@ -52,6 +52,7 @@ class Dispatcher:
         self._ending: Ending | None = None
         self._notice = Notice()  # as it was last acted on
         self._has_more = False  # whether the last round left events that were ready
+        self._held_by = "Logger"  # what the caller last had to wait for
         self._has_named_backlog = False
         self.intake.is_served = True
         self.events.wake = self.intake.wake
@@ -116,7 +117,9 @@ class Dispatcher:
         with self._guarded():  # apart, so that the alert gets out if the fault comes every round
             self._drain()
             self.role.flush()
-            self.events.is_congested = self.role.is_congested
+            bottleneck = self.role.bottleneck
+            self._held_by = bottleneck or self._held_by
+            self.events.is_congested = bottleneck is not None
         self.events.note_pace(cost, time.monotonic() - began)
 
     @contextlib.contextmanager
@@ -140,8 +143,8 @@ class Dispatcher:
         if self.events.held_seconds > _HELD_WORTH_SAYING and not self._has_named_backlog:
             self._has_named_backlog = True
             message = (
-                f"rank {self.intake.rank} makes rows faster than they can be written, so its "
-                "calls wait for them; log fewer values, or less often"
+                f"rank {self.intake.rank} makes rows faster than the {self._held_by} takes them, "
+                "so its calls wait; log fewer values, or less often"
             )
             self.intake.alert("backlog", message)
         self._has_more = True  # also if an event raises

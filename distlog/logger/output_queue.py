@@ -12,6 +12,7 @@ from distlog.run.writing.directory import Facts, RankValues
 
 # In units of one number, which is up to 100 bytes of Python objects.
 CAPACITY = 200_000
+_ON_ITS_WAY = 1_000_000  # what may still come once the caller is being held
 _RETRY_AFTER, _MOST_IN_BURST = 0.5, 1_000
 _SLICE = 16  # records between updates of the load
 _SECONDS_ALLOWED = 1.0  # of waiting work, so that the quickest ending has time for it
@@ -64,8 +65,11 @@ class OutputQueue:
     def put(self, records: list[Any], then: Callable[[], None] | None = None) -> None:
         """Never blocks: a full queue drops all but alerts and the run's own facts."""
         load = self._cost_in - self._cost_out
-        if self._is_closing or load > max(self._capacity, self._limit):
-            has_spare_room = not self._is_closing and load < 2 * max(self._capacity, self._limit)
+        room = max(self._capacity, self._limit)
+        if load > room and self.is_congested(time.monotonic()):
+            room += _ON_ITS_WAY
+        if self._is_closing or load > room:
+            has_spare_room = not self._is_closing and load < 2 * room + _ON_ITS_WAY
             kept = [r for r in records if has_spare_room and isinstance(r, Alert | Facts | Config)]
             self.dropped += _count(records) - _count(kept)
             records = kept

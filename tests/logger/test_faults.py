@@ -135,6 +135,18 @@ def test_a_healthy_sink_takes_a_burst_whole(monkeypatch):
     assert (len(memory.records), queue.dropped) == (1001, 0)
 
 
+def test_a_sink_that_is_waited_for_takes_what_was_already_on_its_way(monkeypatch):
+    monkeypatch.setattr(output_queue, "CAPACITY", 100)
+    memory, may_open = sinks.Memory(), threading.Event()
+    queue = output_queue.OutputQueue("memory", memory, pytest.fail, may_open.wait)
+    for step in range(1000):
+        queue.put([sinks.Row(step, {"loss": 1})])
+    may_open.set()
+    queue.close()
+    queue.join(60)
+    assert (len(memory.records), queue.dropped) == (1000, 0)
+
+
 class Raising(sinks.Memory):
     def write(self, record):
         raise ConnectionError("no route")
@@ -151,7 +163,7 @@ class Stuck(sinks.Memory):
 
 
 def use_broken_sinks(rank, directory):
-    output_queue.CAPACITY = 700
+    output_queue.CAPACITY, output_queue._GIVE_UP_AFTER = 700, 0
     memory = sinks.Memory()
     with quiet(directory, timeout=3, sinks=[Stuck(), Raising(), Unopenable(), memory]) as log:
         for done in range(1, 5):

@@ -126,8 +126,9 @@ class EventQueue:
                 self._stuck_at = seen
 
     def _wait(self) -> None:
-        time.sleep(0.002)
-        self.held_seconds += 0.002
+        began = time.monotonic()
+        time.sleep(0.002)  # longer where the dispatcher has the GIL
+        self.held_seconds += time.monotonic() - began
 
 
 class DiscardedEvents(EventQueue):

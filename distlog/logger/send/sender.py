@@ -37,8 +37,8 @@ class Role(Receiver, Protocol):
     def notice(self) -> Notice: ...
 
     @property
-    def is_congested(self) -> bool:
-        """Whether what has been sent is being worked off, and more should wait."""
+    def bottleneck(self) -> str | None:
+        """What is still working off the things sent, if more should wait for it."""
 
     def send_files(self, item: Files) -> None: ...
 
@@ -60,7 +60,7 @@ class Bystander:
 
     schedule = Every(1)
     notice = Notice()
-    is_congested = False
+    bottleneck = None
 
     def __init__(self, stderr: Stderr) -> None:
         self._stderr = stderr
@@ -104,8 +104,8 @@ class Sender:
         return Notice() if self._is_cut_off else self._outbox.notice
 
     @property
-    def is_congested(self) -> bool:
-        return self._outbox.is_congested
+    def bottleneck(self) -> str | None:
+        return "writer" if self._outbox.is_congested else None
 
     @property
     def _is_cut_off(self) -> bool:

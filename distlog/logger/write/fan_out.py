@@ -54,9 +54,9 @@ class FanOut:
         self._follower = start_thread("attached", self._follow_attached) if sinks else None
 
     @property
-    def is_congested(self) -> bool:
+    def bottleneck(self) -> str | None:
         now = time.monotonic()
-        return any(output.is_congested(now) for output in (self._disk, *self._sinks))
+        return next((one.name for one in (self._disk, *self._sinks) if one.is_congested(now)), None)
 
     def to_disk(self, record: ForDisk) -> None:
         self._for_disk.append(record)

@@ -93,8 +93,8 @@ class Writer:
         return Notice(self._checkpoints.requests, self.watch.stalls.question)
 
     @property
-    def is_congested(self) -> bool:
-        return self._outputs.is_congested
+    def bottleneck(self) -> str | None:
+        return self._outputs.bottleneck
 
     # What ranks send
 

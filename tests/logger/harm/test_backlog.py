@@ -21,16 +21,10 @@ from tests.support.ranks import Job, until
 pytestmark = pytest.mark.ranks
 
 
-def burn(seconds):
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        pass
-
-
 def make_slow_rows(rank, directory, steps, ending):
     """The writer needs far longer for each row than the loop does."""
     with quiet(directory, sinks="tensorboard", timeout=10) as log:
-        log.derive("slow", lambda row: burn(0.005))
+        log.derive("slow", lambda row: time.sleep(0.01))  # a busy loop would slow the caller too
         for _ in range(steps):
             for key in range(20):
                 log.distribution(f"d{key}", torch.rand(256))
@@ -129,3 +123,18 @@ def test_a_sink_that_is_slow_to_open_loses_nothing(tmp_path, monkeypatch):
     with quiet(tmp_path, sinks=late) as log:
         train(log, 6000)
     assert {row.step: row.values["loss"] for row in rows_of(late)} == own_steps(1, 6000)
+
+
+def test_the_backlog_alert_names_the_sink_that_holds_the_caller(tmp_path, monkeypatch):
+    monkeypatch.setattr("distlog.logger.output_queue.CAPACITY", 100)
+
+    class Late(distlog.sinks.Memory):
+        def open(self, info):
+            until(lambda: alerts(tmp_path, "backlog"))
+
+    with quiet(tmp_path, sinks=Late()) as log:
+        train(log, 50)
+        log.state_dict()
+        until(lambda: train(log, 1) or alerts(tmp_path, "backlog"))
+    [alert] = alerts(tmp_path)
+    assert "faster than the sink Late takes them" in alert.message
