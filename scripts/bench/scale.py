@@ -97,12 +97,23 @@ def longest_pause(until):
     return longest
 
 
+def cost_of_fetching(prefix, size):
+    """The floor: CPU to fetch every other rank's box, and do nothing with it."""
+    client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store, keys = dist.PrefixStore(prefix, client), list(map(mailbox.box_key, range(1, size)))
+    began = time.thread_time()
+    for start in range(0, len(keys), 128):
+        store.multi_get(keys[start : start + 128])
+    return time.thread_time() - began
+
+
 def measure(directory, size, pipe, mesh=None):
     os.environ["WORLD_SIZE"], rows = str(size), Rows()
     with distlog.Logger(directory, every=1, sinks=[*default_sinks(), rows], mesh=mesh) as log:
+        log.text("note", "This starts the Logger.")
+        prefix = f"distlog/{log._runtime.options.store_prefix}"
 
         def others(what):
-            prefix = f"distlog/{log._runtime.options.store_prefix}"
             pipe.send((prefix, size, log.global_step, what))
             pipe.recv()
 
@@ -111,15 +122,15 @@ def measure(directory, size, pipe, mesh=None):
             log.step(tokens=1000)
             others(what)
 
-        log.text("note", "This starts the Logger.")
         others("hello with a mesh" if mesh else "hello")
         time.sleep(2 * mailbox.poll_interval(size))
-        costs, pauses, saves = [], [], []
+        costs, ratios, pauses, saves = [], [], [], []
         for _ in range(WINDOWS + 1):
             began = time.process_time()
             send_window()
             assert rows.arrived.get().ranks == size
             costs.append(time.process_time() - began)
+            ratios.append(costs[-1] / cost_of_fetching(prefix, size))
         for _ in range(WINDOWS):
             send_window()
             pauses.append(longest_pause(rows.arrived.qsize))
@@ -140,7 +151,8 @@ def measure(directory, size, pipe, mesh=None):
         others("close")
     say(
         f"  {size:5,} ranks{' with a mesh' if mesh else ''}: "
-        f"{1000 * statistics.median(costs[1:]):.1f} ms of CPU per window; "
+        f"{1000 * statistics.median(costs[1:]):.1f} ms of CPU per window, "
+        f"{statistics.median(ratios[1:]):.1f}x that of fetching the boxes; "
         f"positions {share:.1%} of a core; the training thread's longest pause per window "
         f"{1000 * statistics.median(pauses):.1f} ms (worst {1000 * max(pauses):.1f}); "
         f"state_dict() {1000 * statistics.median(saves):.0f} ms"
