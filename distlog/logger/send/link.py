@@ -28,7 +28,7 @@ class RunningClock:
         self._read_at = time.monotonic()
 
     def advance(self) -> float:
-        """For the dispatcher alone, which comes by several times a second."""
+        """For the dispatcher alone, which comes by at least once a second."""
         self._read_at, before = time.monotonic(), self._read_at
         self.now += min(self._read_at - before, 1.0)
         return self.now
