@@ -10,6 +10,7 @@ _scratch = tempfile.TemporaryDirectory(prefix="distlog-tests-")
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo" if os.path.exists("/sys/class/net/lo") else "lo0",
     MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_CONFIGURE_LOGGING="false",  # or an older one closes the streams that pytest captures
     DO_NOT_TRACK="true",
     OMP_NUM_THREADS="1",
     RES_OPTIONS="timeout:1",  # torch looks up a name for each connection, and queries get lost

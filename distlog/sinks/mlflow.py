@@ -46,7 +46,9 @@ _MOST_WAITING = 500  # requests in each queue
 _STATUS = {"signal": "KILLED", "crash": "FAILED", "lost": "FAILED"}
 _ID_TAG = "distlog.run_id"
 _TABLES_TAG = "mlflow.loggedArtifacts"
-_NO_TELEMETRY = "MLFLOW_DISABLE_TELEMETRY"
+# Older MLflows configure logging by closing every handler, which ends the script's own log files.
+_WHILE_IMPORTING = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_CONFIGURE_LOGGING": "false"}
+_NARRATORS = ("mlflow.store.db.utils", "alembic.runtime.migration", "alembic.runtime.plugins")
 
 
 class Mlflow:
@@ -376,12 +378,13 @@ def _scripts_run_id() -> str | None:
 
 
 def _import_mlflow() -> Any:
-    """With its telemetry off, unless the script has imported it or has set the variable."""
-    mute_on_own_threads("mlflow.store.db.utils")  # it narrates the making of a store
-    if "mlflow" in sys.modules or _NO_TELEMETRY in os.environ:
-        return importlib.import_module("mlflow")
-    os.environ[_NO_TELEMETRY] = "true"
+    """The script's own settings win, and so does its own earlier import."""
+    for logger in _NARRATORS:  # of the making of a store
+        mute_on_own_threads(logger)
+    unset = () if "mlflow" in sys.modules else _WHILE_IMPORTING.keys() - os.environ.keys()
+    os.environ.update({name: _WHILE_IMPORTING[name] for name in unset})
     try:
         return importlib.import_module("mlflow")
     finally:
-        os.environ.pop(_NO_TELEMETRY, None)
+        for name in unset:
+            os.environ.pop(name, None)

@@ -221,6 +221,22 @@ def test_the_scripts_own_use_is_followed_and_left_alone(tmp_path, uri):
     assert runs["adopted"].data.tags["config.lr"] == "2"
 
 
+OWN_LOG_FILE = """
+import logging, os, sys, distlog
+del os.environ["MLFLOW_CONFIGURE_LOGGING"]
+logging.basicConfig(filename="own.log", filemode="w", level="INFO", format="%(name)s %(message)s")
+with distlog.Logger("run", sinks=distlog.sinks.Mlflow(tracking_uri=sys.argv[1])) as log:
+    log.scalar("loss", 0.5)
+logging.info("still open")
+"""
+
+
+@pytest.mark.ranks
+def test_the_scripts_log_file_stays_open_and_its_own(tmp_path):
+    run([sys.executable, "-c", OWN_LOG_FILE, f"sqlite:///{tmp_path}/new.db"], cwd=tmp_path)
+    assert (tmp_path / "own.log").read_text() == "root still open\n"
+
+
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
