@@ -312,12 +312,11 @@ class Cutter:
         last_began = max(steps[-1].previous, 0) if steps else None
         if partial.lone:
             # The last step's keys stay with the row, but for new ones that a flush on another rank
-            # has sent ahead. At a rank's close there is no such flush.
-            is_closing = self._last_laps is not None
+            # has sent ahead.
             partial.lone = {
                 key: (at, at == last_began)
                 for key, (at, _) in partial.lone.items()
-                if at != last_began or not (is_closing or key in self._row_keys)
+                if at != last_began or key not in self._row_keys
             }
         report = summary.report_of(partial)
         report.totals = self._totals_at(end) or {}

@@ -18,6 +18,7 @@ from distlog.logger import live
 from distlog.logger.health import job_watch
 from distlog.logger.health.deaths import DeathWatch
 from distlog.logger.send import mailbox
+from distlog.logger.send.cutter import Cutter
 from distlog.logger.send.messages import Answer
 from distlog.logger.state import unpack_state
 from distlog.logger.write import checkpoints, points
@@ -348,6 +349,37 @@ def test_a_rank_that_has_never_logged_is_awaited_only_at_the_start(now, is_due):
     asked = checkpoints.Checkpoints(roster)
     asked.ask(0, 10, print, now)
     assert bool(asked.take_due(now, lambda checkpoint: False)) == is_due
+
+
+@pytest.mark.parametrize(
+    ("count", "now", "is_due"), [(4, 10, True), (5, 10, False), (5, 100, True)]
+)
+def test_a_late_rank_is_awaited_if_it_is_alive_and_has_got_there(count, now, is_due):
+    roster = Roster([1], 30)
+    roster.newest_count = 5
+    roster.give_up_on([1])
+    roster.report(1, mailbox.Position(count, count), 9)
+    asked = checkpoints.Checkpoints(roster)
+    asked.ask(0, 5, print, now)
+    assert bool(asked.take_due(now, lambda checkpoint: False)) == is_due
+
+
+def close_without_hearing_of_the_checkpoint(rank, directory):
+    checkpoints.PATIENCE = 0.1
+    if rank == 1:
+        Cutter.serve = lambda *requests: None
+    with quiet(directory, every=50) as log:
+        run_to(log, 5)
+        log.scalar("score", 1 + rank, op="sum")
+        if rank == 0:
+            log.state_dict()
+        run_to(log, 6)
+
+
+def test_a_score_is_not_split_by_a_checkpoint_that_one_rank_missed(tmp_path):
+    on_ranks(2, close_without_hearing_of_the_checkpoint, tmp_path)
+    run = distlog.read(tmp_path)
+    assert (run.series("score"), sum(run.series("n").values())) == ({5: 3}, 12)
 
 
 def test_a_state_is_plain_data_with_the_keys_that_it_always_had(tmp_path):
