@@ -9,6 +9,8 @@ import math
 from collections.abc import Collection, Iterator, Set
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from distlog.logger.send.partial import Heading, Partial
 from distlog.logger.write.pending import Kept, PendingRow, Ready
 from distlog.logger.write.roster import Roster
@@ -138,6 +140,8 @@ class Points:
         return self._waiting.get(name) or self._kept.rows.get(name)
 
     def _keep(self, name: PointName, row: PointRow, missing: frozenset[int]) -> Ready:
+        if row.count > row.heading.count:  # a resume from between the two must hide this line
+            row.heading = replace(row.heading, count=row.count)
         ready = row.write(missing)
         self._kept.keep(name, row)
         return ready

@@ -29,7 +29,8 @@ class Decision(enum.Enum):
 @dataclasses.dataclass(slots=True)
 class WindowRow(PendingRow):
     is_short: bool = True  # on every rank that sent it
-    joined: list[Partial] = dataclasses.field(default_factory=list)  # earlier windows, unwritten
+    # Earlier windows, unwritten. They may join in any order, but must merge in their own.
+    joined: list[tuple[Slot, Partial]] = dataclasses.field(default_factory=list)
     sharers: set[int] = dataclasses.field(default_factory=set)  # the ranks of such windows
     moved: dict[str, int] = dataclasses.field(default_factory=dict)  # keys that stand at a count
 
@@ -178,7 +179,7 @@ class Windows:
             target.sharers |= row.senders | row.sharers
         for part in row.parts:  # its last step is not the target's
             part.lone = {key: (count, False) for key, (count, _) in part.lone.items()}
-        target.joined += row.joined + row.parts
+        target.joined += row.joined + [(slot, part) for part in row.parts]
         return True
 
     def _write(self, slot: Slot, now: float, unsure: Collection[int] | None) -> Iterator[Ready]:
@@ -195,7 +196,8 @@ class Windows:
             roster.newest_count = max(roster.newest_count, slot[0])
         else:
             missing = self._still_missing(row)
-        parts, row.joined, row.parts = row.joined + row.parts, [], []
+        earlier = [part for _, part in sorted(row.joined, key=lambda pair: pair[0])]
+        parts, row.joined, row.parts = earlier + row.parts, [], []
         new = merge(parts)
         if slot[1] is Kind.WINDOW:
             moves = self._moves(row, new)

@@ -130,6 +130,23 @@ def test_automatic_keys():
     assert "rate/samples" not in merged(report(0, 2, 10, 7), Report(1, 2))  # its times are to come
 
 
+def test_windows_that_join_out_of_order_merge_in_order():
+    job = Collating(3)
+
+    def send(rank, step, lr=None, is_short=True):
+        partial = values_of(rank, {"lr": lr}, "last") if lr else values_of(rank, {"n": 1})
+        job.windows.add(Heading(step, is_short=is_short), partial, 0)
+
+    send(0, 1, lr=1.0)
+    send(0, 2, lr=2.0)
+    send(2, 1)
+    send(2, 3, is_short=False)
+    assert job.ready(0) == []  # the window at 2 has joined, while that at 1 waits for rank 1
+    send(1, 3, is_short=False)
+    send(0, 3, is_short=False)
+    assert job.ready(0) == [(3, {"lr": 2.0, "n": 4}, frozenset())]
+
+
 def test_last_is_the_lowest_ranks_latest_in_any_grouping():
     def window(rank, value):
         return values_of(rank, {"lr": value}, "last")

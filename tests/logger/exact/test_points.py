@@ -274,3 +274,16 @@ def test_hyperparameters_add_to_the_config(tmp_path):
     config = distlog.read(tmp_path).config
     assert config == {"lr": 3, "seed": 2, "password": "***"}
     assert [record.config for record in memory.records] == [config]
+
+
+def test_a_resume_hides_only_what_was_added_to_a_point_after_its_checkpoint(tmp_path):
+    with quiet(tmp_path) as log:
+        log.scalar("planned", 1, step=9)
+        train(log, 2)
+        state = log.state_dict()
+        train(log, 7)
+        log.scalar("score", 2, step=9)
+    with quiet(tmp_path) as log:
+        log.load_state_dict(state)
+        train(log, 1)
+    assert (written(tmp_path, "planned"), "score" in distlog.read(tmp_path).keys) == ({9: 1}, False)
