@@ -32,7 +32,8 @@ class WindowRow(PendingRow):
     # Earlier windows, unwritten. They may join in any order, but must merge in their own.
     joined: list[tuple[Slot, Partial]] = dataclasses.field(default_factory=list)
     sharers: set[int] = dataclasses.field(default_factory=set)  # the ranks of such windows
-    moved: dict[str, int] = dataclasses.field(default_factory=dict)  # keys that stand at a count
+    moved: dict[str, Slot] = dataclasses.field(default_factory=dict)  # keys that stand elsewhere
+    last_keys: frozenset[str] = frozenset()  # that stayed because they came in its last step
 
 
 class Windows:
@@ -200,8 +201,7 @@ class Windows:
         parts, row.joined, row.parts = earlier + row.parts, [], []
         new = merge(parts)
         if slot[1] is Kind.WINDOW:
-            moves = self._moves(row, new)
-            targets = {(count, Kind.AFTER): keys for count, keys in moves.items()}
+            targets = self._moves(row, new)
         else:  # a key that the step's own row has must not hide it
             window = self._kept.rows.get((slot[0], Kind.WINDOW))
             shared = new.keys() & window.keys() if window else None
@@ -209,11 +209,12 @@ class Windows:
         for target, keys in sorted(targets.items()):
             moved, new = new.split(keys)
             yield self._add_moved(target, moved, row, missing, now)
+        row.last_keys |= {key for key, (_, is_last) in new.lone.items() if is_last}
         row.parts = [new]
         yield self._keep(slot, row, missing)
 
-    def _moves(self, row: WindowRow, new: Partial) -> dict[int, set[str]]:
-        """The keys that stand at the one count at which they were recorded, by that count."""
+    def _moves(self, row: WindowRow, new: Partial) -> dict[Slot, set[str]]:
+        """The keys that were recorded at one count only and leave the row, by where they go."""
         if new.lone:
             in_row = row.keys()
             taken: dict[int, tuple[set[str], set[str]]] = {}
@@ -227,11 +228,17 @@ class Windows:
                 others, alike = taken[count]
                 stays = key in in_row or key in others or (is_last and key not in alike)
                 if not stays and count < row.heading.step:
-                    row.moved.setdefault(key, count)
-        moves: dict[int, set[str]] = {}
+                    row.moved.setdefault(key, self._home(key, count))
+        moves: dict[Slot, set[str]] = {}
         for key in new.keys() & row.moved.keys() if row.moved else ():
             moves.setdefault(row.moved[key], set()).add(key)
         return moves
+
+    def _home(self, key: str, count: int) -> Slot:
+        """That count, unless a row that could not wait has the key from there, as its last step."""
+        following = self._kept.rows.get((count + 1, Kind.WINDOW))
+        is_taken = following is not None and key in following.last_keys
+        return (count + 1, Kind.WINDOW) if is_taken else (count, Kind.AFTER)
 
     def _add_moved(
         self, slot: Slot, moved: Partial, source: WindowRow, missing: frozenset[int], now: float

@@ -147,6 +147,17 @@ def test_windows_that_join_out_of_order_merge_in_order():
     assert job.ready(0) == [(3, {"lr": 2.0, "n": 4}, frozenset())]
 
 
+def test_late_ranks_add_a_score_to_the_row_that_a_checkpoint_gave_it():
+    job = Collating(3)
+    job.window(0, 3, lone={"score": (2, True)}, is_short=True)
+    assert job.ready(0, through=3) == [(3, {"n": 1, "score": 1}, {1, 2})]
+    found = {}
+    for rank in range(3):
+        job.window(rank, 5, lone={"score": (2, False)} if rank else None)
+        found |= {step: values for step, values, _ in job.ready(0, through=5)}
+    assert found == {3: {"n": 1, "score": 3}, 5: {"n": 3}}
+
+
 def test_last_is_the_lowest_ranks_latest_in_any_grouping():
     def window(rank, value):
         return values_of(rank, {"lr": value}, "last")
