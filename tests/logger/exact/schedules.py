@@ -125,6 +125,8 @@ def random_attempt(chance, start, ends, *, in_step):
                 calls.append(("fabric", count, {"acc@fabric": chance.randint(8, 40) / 8}))
             calls += [("pause", chance.random())] * (chance.random() < 0.2) + [("meet",)] * in_step
             calls.append(("step", chance.choice([chance.randint(0, 99), 2**53 + 1])))
+            if count == start + 2 and len(set(ends)) == 1 and not in_step:
+                calls.append(("meet",))  # or a later checkpoint might cut a slow rank there, too
             if rank in scoring:
                 calls.append(("score", random_record(chance, score, f"@{count}")))
             if rank in pointing:
