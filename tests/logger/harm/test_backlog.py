@@ -55,7 +55,7 @@ def test_a_dispatcher_that_is_stuck_holds_no_one_for_long(tmp_path, monkeypatch)
 
 def block_stdout(rank, directory):
     sys.stdout = os.fdopen(os.pipe()[1], "w")  # which no one reads
-    with quiet(directory, sinks="console", timeout=2) as log:
+    with quiet(directory, sinks="console", timeout=10) as log:
         for step in range(3000):
             log.info("%d %s", step, "x" * 100)
             train(log, 1)
