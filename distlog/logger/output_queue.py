@@ -69,6 +69,7 @@ class OutputQueue:
         if load > room and self.is_congested(time.monotonic()):
             room += _ON_ITS_WAY
         if self._is_closing or load > room:
+            # An output that has been given up on may still hold all that was on its way.
             has_spare_room = not self._is_closing and load < 2 * room + _ON_ITS_WAY
             kept = [r for r in records if has_spare_room and isinstance(r, Alert | Facts | Config)]
             self.dropped += _count(records) - _count(kept)

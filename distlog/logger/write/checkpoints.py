@@ -86,8 +86,6 @@ class Checkpoints:
     def _awaits_a_rank(self, checkpoint: Checkpoint, now: float) -> bool:
         """One that has yet to start its Logger has had its time since the writer's started."""
         roster, step = self._roster, checkpoint.request.step
-        given_up = {
-            r for r in roster.late if roster.counts[r] < step or not roster.is_alive(r, now)
-        }
+        given_up = {rank for rank in roster.late if not roster.will_send(rank, step, now)}
         awaited = self.absent(checkpoint, now) - given_up
         return any(now < PATIENCE or roster.heard[rank] > -math.inf for rank in awaited)

@@ -64,6 +64,10 @@ class Roster:
     def is_alive(self, rank: int, now: float) -> bool:
         return now - self.heard[rank] < self.silence
 
+    def will_send(self, rank: int, count: int, now: float) -> bool:
+        """Whether it is alive and has got to that count, so is worth waiting for even if late."""
+        return self.is_alive(rank, now) and self.counts[rank] >= count
+
     def rests_apart(self, rank: int, others: Collection[int]) -> bool:
         """Whether it stands where it has flushed, and they did not: it has had fewer batches."""
         position = self.positions[rank]

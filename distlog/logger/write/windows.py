@@ -114,11 +114,10 @@ class Windows:
         is_in_time = now - row.first_seen < self.timeout
         is_open_ended = row.is_short and row.heading.kind is Kind.WINDOW
         for rank in awaited:
-            is_alive = roster.is_alive(rank, now)
-            # A rank that has got there will send its window. And any may yet go on from a flush.
-            if is_alive and roster.counts[rank] >= step + (row.heading.kind is Kind.AFTER):
+            if roster.will_send(rank, step + (row.heading.kind is Kind.AFTER), now):
                 return Decision.WAIT
-            if rank not in roster.late and (is_in_time or (is_alive and is_open_ended)):
+            may_go_on = is_open_ended and roster.is_alive(rank, now)  # from a flush
+            if rank not in roster.late and (is_in_time or may_go_on):
                 return Decision.WAIT
         return Decision.WRITE
 
